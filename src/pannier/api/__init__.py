@@ -1,0 +1,1 @@
+"""The HTTP dialects, each a translation to one request type and from one event stream."""

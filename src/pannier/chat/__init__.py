@@ -1,0 +1,1 @@
+"""Messages to a prompt; text back to content, thinking and tool calls."""

@@ -1,0 +1,115 @@
+"""The one request type that every dialect is translated to, and the events that answer it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant", "tool"]
+ThinkLevel = Literal["low", "medium", "high", "max"]
+Reason = Literal["stop", "length", "load", "unload"]
+
+
+class ToolCall(Struct, frozen=True):
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}  # a JSON Schema
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None  # with "required": this tool only
+    parallel: bool = True
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    content: str = ""  # each "[img]" takes the next image; the others go in front
+    thinking: str = ""
+    images: tuple[bytes, ...] = ()  # image files
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+
+class Completion(Struct, frozen=True):
+    """A single prompt, as opposed to a conversation."""
+
+    prompt: str
+    system: str | None = None
+    template: str | None = None
+    suffix: str = ""
+    images: tuple[bytes, ...] = ()
+    raw: bool = False
+    context: tuple[int, ...] = ()
+
+
+class Request(Struct, frozen=True):
+    model: str
+    input: Completion | tuple[Message, ...]
+    options: dict[str, Any] = {}  # Ollama's names, not yet checked
+    keep_alive_s: float | None = None  # infinity keeps the model loaded
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    schema: dict[str, Any] | None = None
+    think: bool | ThinkLevel | None = None
+    thinking_budget: int | None = None
+    truncate: bool = True
+    shift: bool = False
+    top_logprobs: int | None = None  # None reports no logprobs
+    logit_bias: dict[int, float] = {}
+    render_only: bool = False
+    owner: str = ""  # stands for the API key: prefixes are not shared between owners
+
+
+class Logprob(Struct, frozen=True):
+    piece: bytes
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()
+
+
+class Started(Struct, frozen=True):
+    """The request was found valid and is with the model. Always the first event of an answer."""
+
+    prompt_tokens: int
+
+
+class Delta(Struct, frozen=True):
+    """More of the answer, to be read in the order of these fields."""
+
+    thinking: str = ""
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int = 0  # cached ones included
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    thinking_tokens: int = 0  # of the output
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    load_ns: int = 0
+    prompt_ns: int = 0
+    output_ns: int = 0
+    total_ns: int = 0
+
+
+class Done(Struct, frozen=True):
+    """Always the last event, unless an error is raised."""
+
+    reason: Reason
+    usage: Usage = Usage()
+    stop_string: str | None = None
+    truncated_messages: int = 0
+    context: tuple[int, ...] = ()  # prompt and answer, for a Completion that is not raw
+    rendered: str | None = None  # for render_only
+
+
+Event = Started | Delta | Done

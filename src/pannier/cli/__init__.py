@@ -1,0 +1,1 @@
+"""Commands, the chat prompt and progress bars."""

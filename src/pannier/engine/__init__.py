@@ -1,0 +1,1 @@
+"""The runner process: a pure scheduler, a thin loop, and the only calls into llama.cpp."""

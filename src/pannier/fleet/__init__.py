@@ -1,0 +1,1 @@
+"""Which models are loaded: queueing, eviction, supervision and resuming."""

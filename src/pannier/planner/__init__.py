@@ -1,0 +1,1 @@
+"""Devices, measured costs and wishes to a plan with its reasons. No I/O."""

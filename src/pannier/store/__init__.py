@@ -1,0 +1,1 @@
+"""Names, manifests, blobs, registries, Modelfiles, GGUF headers and importers."""
