@@ -113,3 +113,13 @@ class Done(Struct, frozen=True):
 
 
 Event = Started | Delta | Done
+
+
+class Embeddings(Struct, frozen=True):
+    vectors: list[list[float]]  # in the order of the texts
+    usage: Usage
+
+
+class Scores(Struct, frozen=True):
+    relevance: list[float]  # from 0 to 1, in the order of the documents
+    usage: Usage
