@@ -1,0 +1,3 @@
+from pannier.cli.main import main
+
+main()

@@ -1,0 +1,252 @@
+"""Every setting, defined once. The help of `serve` and docs/configuration.md are made from these fields."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pannier.address import Address, split_host
+from pannier.errors import PannierError
+from pannier.model_settings import ModelSettings, model_key, parse_cache_type, read_model_settings
+from pannier.units import parse_duration, parse_size
+
+T = TypeVar("T")
+
+
+class SettingError(PannierError):
+    """A setting has a value that cannot be used."""
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    """The environment variable behind a field."""
+
+    name: str
+    parse: Callable[[str], object]
+    default: str  # as the manual words it
+    meaning: str
+
+
+def _variable(name: str, parse: Callable[[str], object], default: str, meaning: str) -> dict[str, Variable]:
+    return {"variable": Variable(name, parse, default, meaning)}
+
+
+def _switch(text: str) -> bool:
+    if text.lower() in ("1", "t", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "f", "false", "no", "off"):
+        return False
+    raise ValueError(f"{text!r} is neither on nor off; write 1 or 0")
+
+
+def _debug_level(text: str) -> bool:
+    return int(text) > 0 if text.isdecimal() else _switch(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise ValueError(f"{text!r} is not a whole number from 0 to {2**31 - 1}")
+    return int(text)
+
+
+def _count_or_automatic(text: str) -> int | None:
+    return _count(text) or None
+
+
+def _seconds(text: str) -> float:
+    """A duration, or whole seconds. A negative one never ends."""
+    seconds = parse_duration(f"{text}s" if re.fullmatch(r"[+-]?[0-9]+", text) else text)
+    return math.inf if seconds < 0 else seconds
+
+
+def _time_limit(text: str) -> float:
+    return _seconds(text) or math.inf
+
+
+def _items(text: str) -> tuple[str, ...]:
+    return tuple(item for part in text.split(",") if (item := part.strip()))
+
+
+def _hosts(text: str) -> tuple[str, ...]:
+    for item in _items(text):
+        split_host(item)
+    return _items(text.lower())
+
+
+def _workers(text: str) -> tuple[str, ...]:
+    for item in _items(text):
+        if not all(split_host(item)):
+            raise ValueError(f"{item!r} is not host:port")
+    return tuple(dict.fromkeys(_items(text)))
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a key travels in a header, so it may hold only printable ASCII and no spaces")
+    return text
+
+
+def _keys(text: str) -> tuple[str, ...]:
+    if not _items(text):
+        raise ValueError("it holds no key; list the keys with commas between them")
+    return tuple(map(_key, _items(text)))
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's version raises for an unknown user)
+
+
+def _folder(text: str) -> Path:
+    if (path := _path(text)).is_file():
+        raise ValueError(f"{path} is a file, not a folder")
+    return path
+
+
+def _file(text: str) -> Path:
+    if not (path := _path(text)).is_file():
+        raise ValueError(f"there is no file {path}")
+    return path
+
+
+def _cache_folder() -> Path:
+    import platformdirs  # slow to import, and client commands never need it
+
+    return platformdirs.user_cache_path("pannier", appauthor=False)
+
+
+class _FromEnvironment:
+    @classmethod
+    def variables(cls) -> dict[str, Variable]:
+        """The variable behind each field, in the order of the manual."""
+        settings: Any = cls
+        return {each.name: each.metadata["variable"] for each in fields(settings)}
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
+        """Read the settings. An empty variable counts as unset; a bad one raises SettingError with its name."""
+        values = {}
+        for name, variable in cls.variables().items():
+            if text := env.get(variable.name, "").strip().strip("\"'").strip():
+                try:
+                    values[name] = variable.parse(text)
+                except (ValueError, OSError) as error:
+                    raise SettingError(f"{variable.name}: {error}") from None
+        return cls(**values)
+
+
+def _setting(default: T, name: str, parse: Callable[[str], T], worded: str, meaning: str, *, secret: bool = False) -> T:
+    return field(default=default, repr=not secret, metadata=_variable(name, parse, worded, meaning))
+
+
+def _computed(default: Callable[[], T], name: str, parse: Callable[[str], T], worded: str, meaning: str) -> T:
+    return field(default_factory=default, metadata=_variable(name, parse, worded, meaning))
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings(_FromEnvironment):
+    """What the operator asks of the server. None leaves a choice to Pannier."""
+
+    address: Address = _setting(
+        Address(), "OLLAMA_HOST", Address.parse, "127.0.0.1:11434", "Address to listen on")
+    models_dir: Path = _computed(
+        lambda: Path.home() / ".ollama" / "models", "OLLAMA_MODELS", _folder, "~/.ollama/models",
+        "Folder of the model store")
+    cache_dir: Path = _computed(
+        _cache_folder, "PANNIER_CACHE", _folder, "the user's cache folder",
+        "Folder for what can be made again: plans, adapted models, snapshots")
+    no_prune: bool = _setting(
+        False, "OLLAMA_NOPRUNE", _switch, "off", "Keep blobs that no model uses")
+    debug: bool = _setting(
+        False, "OLLAMA_DEBUG", _debug_level, "off", "Log more, with llama.cpp's own output")
+
+    api_keys: tuple[str, ...] = _setting(
+        (), "PANNIER_API_KEYS", _keys, "none", "Keys that may run models, with commas between them", secret=True)
+    admin_keys: tuple[str, ...] = _setting(
+        (), "PANNIER_ADMIN_KEYS", _keys, "none", "Keys that may also pull, push, create, copy and delete models",
+        secret=True)
+    allow_unauthenticated: bool = _setting(
+        False, "PANNIER_ALLOW_UNAUTHENTICATED", _switch, "off", "Listen beyond loopback although no key is set")
+    origins: tuple[str, ...] = _setting(
+        (), "OLLAMA_ORIGINS", _items, "none", "Further web origins that may call the API, with commas between them")
+    tls_cert: Path | None = _setting(
+        None, "PANNIER_TLS_CERT", _file, "none", "PEM certificate chain; with its key, the server speaks HTTPS")
+    tls_key: Path | None = _setting(
+        None, "PANNIER_TLS_KEY", _file, "none", "PEM private key of that certificate")
+    allowed_registries: tuple[str, ...] = _setting(
+        (), "PANNIER_ALLOWED_REGISTRIES", _hosts, "any", "The only hosts to pull from and push to")
+
+    keep_alive_s: float = _setting(
+        300.0, "OLLAMA_KEEP_ALIVE", _seconds, "5m", "How long an idle model stays loaded; negative is for ever")
+    context_length: int | None = _setting(
+        None, "OLLAMA_CONTEXT_LENGTH", _count_or_automatic, "the model's trained length",
+        "Token limit of a request that gives no num_ctx")
+    num_parallel: int | None = _setting(
+        None, "OLLAMA_NUM_PARALLEL", _count_or_automatic, "automatic", "Most requests that one model runs at once")
+    max_loaded_models: int | None = _setting(
+        None, "OLLAMA_MAX_LOADED_MODELS", _count_or_automatic, "as many as fit", "Most models in memory at once")
+    max_queue: int = _setting(
+        512, "OLLAMA_MAX_QUEUE", _count, "512", "Most requests that may wait; the next gets a 503")
+    go_template: bool | None = _setting(
+        None, "OLLAMA_GO_TEMPLATE", _switch, "automatic",
+        "On uses a model's Go template, off the Jinja template in its GGUF")
+    model_settings: Mapping[str, ModelSettings] = _computed(
+        dict, "PANNIER_MODEL_SETTINGS", lambda text: read_model_settings(_file(text)), "none",
+        "TOML file with settings for single models")
+
+    ram_bytes: int | None = _setting(
+        None, "PANNIER_RAM", parse_size, "what is free", "Most host memory for models and snapshots")
+    gpu_overhead_bytes: int = _setting(
+        0, "OLLAMA_GPU_OVERHEAD", parse_size, "0", "Memory to leave free on each GPU")
+    sched_spread: bool = _setting(
+        False, "OLLAMA_SCHED_SPREAD", _switch, "off", "Spread a model over all GPUs even where one would do")
+    flash_attention: bool | None = _setting(
+        None, "OLLAMA_FLASH_ATTENTION", _switch, "automatic", "Force flash attention on or off")
+    kv_cache_type: str | None = _setting(
+        None, "OLLAMA_KV_CACHE_TYPE", parse_cache_type, "f16", "Type of the attention cache, such as q8_0 or q4_0")
+    workers: tuple[str, ...] = _setting(
+        (), "PANNIER_WORKERS", _workers, "none", "Workers to use as devices: host:port, with commas between them")
+    threads: int | None = _setting(
+        None, "PANNIER_THREADS", _count_or_automatic, "the usable physical cores", "CPU threads of each model")
+    speculation: bool = _setting(
+        True, "PANNIER_SPECULATION", _switch, "on", "Draft tokens from the request's own text where that is faster")
+    snapshot_memory_bytes: int | None = _setting(
+        None, "PANNIER_SNAPSHOT_MEMORY", parse_size, "automatic",
+        "Host memory for prompts that were read and then evicted; 0 keeps none")
+    snapshot_disk_bytes: int = _setting(
+        0, "PANNIER_SNAPSHOT_DISK", parse_size, "0", "Disk space for those prompts, so that they outlive a restart")
+
+    load_timeout_s: float = _setting(
+        300.0, "OLLAMA_LOAD_TIMEOUT", _time_limit, "5m", "Longest time that a load may make no progress; 0 is no limit")
+    stall_timeout_s: float = _setting(
+        30.0, "PANNIER_STALL_TIMEOUT", _time_limit, "30s",
+        "Time without progress after which a runner is replaced; 0 is no limit")
+    drain_timeout_s: float = _setting(
+        30.0, "PANNIER_DRAIN_TIMEOUT", _seconds, "30s", "Time that open requests get to finish after SIGTERM")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise SettingError("only one of PANNIER_TLS_CERT and PANNIER_TLS_KEY is set; set both or neither")
+
+    def for_model(self, short_name: str) -> ModelSettings:
+        return self.model_settings.get(model_key(short_name), ModelSettings())
+
+
+# fmt: off
+@dataclass(frozen=True)
+class ClientSettings(_FromEnvironment):
+    """What the commands that call a server read."""
+
+    address: Address = _setting(
+        Address(), "OLLAMA_HOST", Address.parse, "127.0.0.1:11434", "Address of the server")
+    api_key: str | None = _setting(
+        None, "PANNIER_API_KEY", _key, "none", "Key to send to the server", secret=True)
+    no_history: bool = _setting(
+        False, "OLLAMA_NOHISTORY", _switch, "off", "Keep no history of what is typed at the chat prompt")
+    editor: str | None = _setting(
+        None, "OLLAMA_EDITOR", str, "VISUAL, then EDITOR", "Editor that Ctrl+G opens")
+# fmt: on
