@@ -1,0 +1,174 @@
+"""The folder of models, in Ollama's format. Reading takes no lock and writes nothing."""
+
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from pannier.errors import InvalidRequestError, NotFoundError, PannierError
+from pannier.store import disk
+from pannier.store.blobs import Blobs
+from pannier.store.manifest import digest_hex, parse_manifest
+from pannier.store.model import DamagedError, StoredModel
+from pannier.store.names import Name, parse_name
+
+ORPHAN_GRACE_S = 3600  # an upload has this long to be used by a create
+
+log = logging.getLogger(__name__)
+
+
+class MissingBlobError(PannierError):
+    """A blob was removed while a model that needs it was being made."""
+
+
+class Store:
+    def __init__(self, root: Path, cache_dir: Path, *, keep_unused: bool = False) -> None:
+        self.root = root
+        self.cache_dir = cache_dir
+        self.blobs = Blobs(root / "blobs")
+        self._manifests = root / "manifests"
+        self._keep_unused = keep_unused
+        self._known: dict[Name, tuple[tuple[int, int, int], StoredModel]] = {}
+
+    def get(self, name: str) -> StoredModel:
+        parsed = parse_name(name)
+        if model := self._load(parsed) or self._load(self._spelling(parsed)):
+            return model
+        raise NotFoundError(f"model '{name}' not found")
+
+    def models(self) -> list[StoredModel]:
+        """Every model whose manifest can be read, newest first."""
+        models = []
+        for name in self._names():
+            with suppress(DamagedError):
+                if not name.problem and (model := self._load(name)):
+                    models.append(model)
+        return sorted(models, key=lambda model: -model.modified)
+
+    def put(self, name: Name, manifest_bytes: bytes) -> None:
+        """Make a model appear, all at once, and remove the blobs that only its predecessor used."""
+        with self._locked():
+            for layer in parse_manifest(manifest_bytes).blobs:
+                if not self.blobs.has(layer):
+                    raise MissingBlobError(f"blob {layer.digest} is missing or has the wrong size; try again")
+            path = self._path(self._spelling(name))
+            replaced = _blobs_of(path)
+            self._manifests.mkdir(exist_ok=True)
+            staged = self._manifests / ".staged"  # too shallow to be taken for a manifest
+            staged.write_bytes(manifest_bytes)
+            disk.publish(staged, path)
+            if not self._keep_unused:
+                self._remove_unused(replaced or ())
+
+    def copy(self, source: str, destination: str) -> None:
+        self.put(parse_name(destination), self.get(source).manifest_bytes)
+
+    def delete(self, name: str) -> None:
+        parsed = parse_name(name)
+        if not self._path(self._spelling(parsed)).is_file():
+            raise NotFoundError(f"model '{name}' not found")
+        with self._locked():
+            path = self._path(spelled := self._spelling(parsed))
+            used = _blobs_of(path)
+            path.unlink(missing_ok=True)
+            self._known.pop(spelled, None)
+            with suppress(OSError):
+                for folder in path.parents[:3]:
+                    folder.rmdir()
+            self._remove_unused(used or ())
+
+    def tidy(self) -> None:
+        """Remove what interrupted writes left behind, and old blobs that no model uses. For start-up."""
+        if not os.access(self.blobs.folder, os.W_OK):
+            return
+        self.blobs.sweep()
+        # Without the folder of manifests (a disk that is not mounted, say) every blob would look unused.
+        if self._keep_unused or not self._manifests.is_dir():
+            return
+        old = []
+        for path in self.blobs.folder.iterdir():
+            with suppress(InvalidRequestError, OSError):
+                if time.time() - path.stat().st_mtime > ORPHAN_GRACE_S:
+                    old.append(digest_hex(path.name))
+        with suppress(disk.DiskError), self._locked():
+            self._remove_unused(old)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Held while manifests change, so that no blob is removed between being checked and being named."""
+        with disk.explained():
+            self.root.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.root / "pannier.lock"):
+                yield
+
+    def _remove_unused(self, candidates: Iterable[str]) -> None:
+        unused = set(candidates)
+        for name in self._names(strict=True) if unused else ():
+            used = _blobs_of(self._path(name))
+            if used is None:
+                log.warning("Keeping unused blobs: the manifest of %r cannot be read and may need them.", str(name))
+                return
+            unused -= used
+        for digits in unused:
+            self.blobs.path(f"sha256:{digits}").unlink(missing_ok=True)
+
+    def _path(self, name: Name) -> Path:
+        return self._manifests.joinpath(*name)
+
+    def _load(self, name: Name) -> StoredModel | None:
+        path = self._path(name)
+        try:
+            stat = path.stat()
+            stamp = (stat.st_mtime_ns, stat.st_size, stat.st_ino)
+            known = self._known.get(name)
+            if known is None or known[0] != stamp:
+                model = StoredModel(self._spelling(name), path.read_bytes(), stat.st_mtime, self.blobs)
+                known = self._known[name] = (stamp, model)
+        except PermissionError as error:
+            raise DamagedError(name, "the server's user may not read its manifest") from error
+        except OSError:
+            return None
+        return known[1]
+
+    def _spelling(self, name: Name) -> Name:
+        """The name as the store spells it, as far as it is there: lookups ignore case."""
+        parts: list[str] = []
+        for part in name:
+            entries = _entries(self._manifests.joinpath(*parts))
+            alike = (entry for entry in entries if entry.isascii() and entry.lower() == part.lower())
+            parts.append(part if part in entries else min(alike, default=part))
+        return Name(*parts)
+
+    def _names(self, *, strict: bool = False) -> list[Name]:
+        """Every file at a manifest's depth. If `strict`, so is a folder that cannot be listed."""
+        level: list[tuple[str, ...]] = [()]
+        for _ in Name._fields:
+            unlisted = ["?"] if strict else []
+            level = [
+                (*parts, entry)
+                for parts in level
+                for entry in _entries(os.sep.join((str(self._manifests), *parts)), unlisted)  # noqa: PTH118 (faster)
+            ]
+        return [Name(*parts) for parts in level]
+
+
+def _entries(folder: Path | str, if_unreadable: Iterable[str] = ()) -> list[str]:
+    try:
+        return [entry for entry in os.listdir(folder) if not entry.startswith(".")]  # noqa: PTH208 (faster)
+    except NotADirectoryError:
+        return []
+    except OSError:
+        return list(if_unreadable)
+
+
+def _blobs_of(manifest_path: Path) -> set[str] | None:
+    """The digits of the digests that a manifest names; None if it cannot be read."""
+    try:
+        return {digest_hex(layer.digest) for layer in parse_manifest(manifest_path.read_bytes()).blobs}
+    except (OSError, msgspec.DecodeError):
+        return None
