@@ -1,1 +1,1 @@
-"""The HTTP dialects, each a translation to one request type and from one event stream."""
+"""The HTTP interface: three dialects, each a translation to and from one request type and one event stream."""

@@ -1,0 +1,85 @@
+"""Turns a JSON request body into a typed value, as leniently as Ollama does and within stated limits."""
+
+import codecs
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from pannier.errors import InvalidRequestError
+
+T = TypeVar("T")
+Tidy = Callable[[Any], Any]
+
+MAX_BYTES = 128 * 2**20
+MAX_VALUES = 2_000_000  # a decoded value takes far more memory than its text
+MAX_DEPTH = 100
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+def parse(body: bytes, kind: type[T]) -> T:
+    """Decode a body. In the fields of a struct, null means absent and names match in any case."""
+    if not body:
+        raise InvalidRequestError("missing request body")
+    value = decode(body.removeprefix(codecs.BOM_UTF8), "the request body")
+    try:
+        return msgspec.convert(_tidy_for(kind)(value), kind)  # type: ignore[arg-type]
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"invalid request: {error}") from None
+
+
+def decode(text: bytes, what: str) -> Any:
+    """Decode JSON of any shape that came from a client."""
+    _check_shape(text, what)
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequestError(f"{what} is not valid JSON: {error}") from None
+
+
+def _check_shape(text: bytes, what: str) -> None:
+    """Count values and depth on the bytes, before anything is built from them."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if (values := unescaped.count(b'"') // 2) <= MAX_VALUES:
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        steps = outside_strings.translate(_STEPS, _NOT_BRACKETS)
+        values = outside_strings.count(b",") + len(steps) // 2
+    if values > MAX_VALUES:
+        raise InvalidRequestError(f"{what} has more than {MAX_VALUES:,} JSON values; send less at once")
+    if (depth := max(accumulate(memoryview(steps).cast("b")), default=0)) > MAX_DEPTH:
+        raise InvalidRequestError(f"{what} is nested {depth} deep but the limit is {MAX_DEPTH}; flatten it")
+
+
+@cache
+def _tidy_for(kind: Any) -> Tidy:
+    return _tidy(inspect.type_info(kind)) or (lambda value: value)
+
+
+def _tidy(kind: inspect.Type) -> Tidy | None:
+    """Build what drops nulls and lowers names in the structs of a type. None if it holds no struct."""
+    if isinstance(kind, inspect.Metadata):
+        return _tidy(kind.type)
+    if isinstance(kind, inspect.StructType):
+        inner = {field.encode_name: tidy for field in kind.fields if (tidy := _tidy(field.type))}
+        return lambda value: _tidy_fields(value, inner) if isinstance(value, dict) else value
+    if isinstance(kind, inspect.CollectionType) and (each := _tidy(kind.item_type)):
+        return lambda value: [each(item) for item in value] if isinstance(value, list) else value
+    if isinstance(kind, inspect.UnionType) and (members := [tidy for member in kind.types if (tidy := _tidy(member))]):
+        return lambda value: _tidy_members(value, members)
+    return None
+
+
+def _tidy_fields(value: dict[str, Any], inner: dict[str, Tidy]) -> dict[str, Any]:
+    fields = {name.lower(): item for name, item in value.items() if item is not None}
+    return fields | {name: tidy(fields[name]) for name, tidy in inner.items() if name in fields}
+
+
+def _tidy_members(value: Any, members: list[Tidy]) -> Any:
+    for tidy in members:
+        value = tidy(value)
+    return value

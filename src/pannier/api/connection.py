@@ -1,0 +1,61 @@
+"""Limits on what one connection can hold, which ASGI gives no way to set."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 64 * 2**10
+PATIENCE_S = 60.0
+
+
+class Connection(HttpToolsProtocol):
+    """Drops a client that never finishes its headers, or that stops reading its reply."""
+
+    _head_bytes: int | None = 0  # None between the end of the headers and the end of the body
+    _head_deadline: asyncio.TimerHandle | None = None
+    _read_deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_deadline = self._drop_later()
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"the request's headers are over the limit of {MAX_HEAD_BYTES} bytes")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_deadline = self._head_deadline or self._drop_later()
+
+    def on_headers_complete(self) -> None:
+        _cancel(self._head_deadline)
+        self._head_bytes = self._head_deadline = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._read_deadline = self._drop_later()
+
+    def resume_writing(self) -> None:
+        _cancel(self._read_deadline)
+        super().resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._head_deadline)
+        _cancel(self._read_deadline)
+        super().connection_lost(exc)
+
+    def _drop_later(self) -> asyncio.TimerHandle:
+        return self.loop.call_later(PATIENCE_S, self.transport.abort)
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,0 +1,86 @@
+"""Keeps account of requests, for the log, the metrics and the live page."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from urllib.parse import quote
+
+from pannier.api.exchange import Exchange
+from pannier.api.metrics import Metrics
+from pannier.chat.request import Delta, Done, Event, Started, Usage
+
+log = logging.getLogger("pannier.requests")
+
+_POLLED_ROUTE = "/ui/state"
+
+
+class Monitor(logging.Handler):
+    """Follows open requests. As a handler of the fleet's log, it also keeps the latest events."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        super().__init__(logging.INFO)
+        self.metrics = metrics
+        self.open: dict[Exchange, None] = {}  # requests for a model, oldest first
+        self.events: deque[logging.LogRecord] = deque(maxlen=50)
+        self._closed_output_tokens = 0
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+
+    @property
+    def output_tokens(self) -> int:
+        """Since the server started, open answers included."""
+        return self._closed_output_tokens + sum(exchange.output_tokens for exchange in self.open)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.events.append(record)
+
+    def begin(self, exchange: Exchange, model: str) -> None:
+        exchange.model = model
+        self.open[exchange] = None
+
+    async def follow(self, exchange: Exchange, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+        """Pass one answer's events on. Until its usage tells better, each delta counts as one token."""
+        deltas = 0
+        async with aclosing(events):
+            async for event in events:
+                if type(event) is Delta:
+                    if not deltas:
+                        self.metrics.first_token(exchange.model, time.monotonic() - exchange.started_s)
+                    deltas += 1
+                    exchange.output_tokens += 1
+                elif type(event) is Started:
+                    exchange.prompt_tokens = event.prompt_tokens
+                elif type(event) is Done:
+                    exchange.output_tokens += event.usage.output_tokens - deltas
+                    self.count(exchange, event.usage)
+                yield event
+
+    def count(self, exchange: Exchange, usage: Usage) -> None:
+        exchange.prompt_tokens, exchange.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        self.prompt_tokens += usage.prompt_tokens
+        self.cached_tokens += usage.cached_tokens
+        self.metrics.used(exchange.model, usage)
+
+    def record(self, exchange: Exchange, route: str | None) -> None:
+        """Close the account of a request, however it ended."""
+        self.open.pop(exchange, None)
+        self._closed_output_tokens += exchange.output_tokens
+        seconds = time.monotonic() - exchange.started_s
+        self.metrics.request(route or "other", exchange.outcome, seconds)
+        log.log(logging.DEBUG if route == _POLLED_ROUTE else logging.INFO, "%s", describe(exchange, seconds))
+
+
+def describe(exchange: Exchange, seconds: float) -> str:
+    """A request's line in the log. It leaves out the text of an error, which may quote the request."""
+    words = [exchange.method, quote(exchange.path[:120], safe="/:"), str(exchange.outcome), f"{seconds:.3f}s"]
+    if exchange.client:
+        words.append(f"client={exchange.client}")
+    if exchange.owner:
+        words.append(f"key={exchange.owner[:8]}")
+    if exchange.model:
+        words.append(f"model={exchange.model}")
+    if exchange.prompt_tokens:
+        words.append(f"prompt={exchange.prompt_tokens} cached={exchange.cached_tokens} output={exchange.output_tokens}")
+    return " ".join(words)

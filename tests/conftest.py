@@ -1,0 +1,10 @@
+import pytest
+
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One real server for the whole run. `server.model("tiny-llama")` or `server.model("smollm2")` adds a model."""
+    with Server(tmp_path_factory.mktemp("server")) as running:
+        yield running
