@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import llama_cpp as native
 import numpy as np
+from llama_cpp import mtmd_cpp as mtmd
 
 
 class Direct(ExitStack):
@@ -34,6 +35,29 @@ class Direct(ExitStack):
         """Append tokens to the sequence and return the logits after the last."""
         array = (native.llama_token * len(tokens))(*tokens)
         assert native.llama_decode(self.context, native.llama_batch_get_one(array, len(tokens))) == 0
+        return self._last_logits()
+
+    def look(self, projector, pixels, before, after):
+        """Start the sequence with text, an image (rows, columns, RGB bytes) and text; return the last logits."""
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu, params.warmup, params.n_threads = False, False, 1
+        vision = mtmd.mtmd_init_from_file(bytes(projector), self.model, params)
+        assert vision, f"llama.cpp cannot load {projector}"
+        self.callback(mtmd.mtmd_free, vision)
+        data = (ctypes.c_uint8 * pixels.size).from_buffer_copy(pixels.tobytes())
+        bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(mtmd.mtmd_bitmap_init(pixels.shape[1], pixels.shape[0], data))
+        self.callback(mtmd.mtmd_bitmap_free, bitmaps[0])
+        chunks = mtmd.mtmd_input_chunks_init()
+        self.callback(mtmd.mtmd_input_chunks_free, chunks)
+        prompt = before.encode() + mtmd.mtmd_default_marker() + after.encode()
+        text = mtmd.mtmd_input_text(prompt, len(prompt), False, True)
+        assert mtmd.mtmd_tokenize(vision, chunks, ctypes.byref(text), bitmaps, 1) == 0
+        self.clear()
+        end, batch = ctypes.byref(native.llama_pos()), native.llama_n_batch(self.context)
+        assert mtmd.mtmd_helper_eval_chunks(vision, self.context, chunks, 0, 0, batch, True, end) == 0
+        return self._last_logits()
+
+    def _last_logits(self):
         row = native.llama_get_logits_ith(self.context, -1)
         return np.ctypeslib.as_array(row, (native.llama_vocab_n_tokens(self.vocab),)).copy()
 

@@ -74,6 +74,58 @@ def lora(arch, folder, *, seed=1, rank=4, **overrides):
     return save(named(folder, f"{arch}-lora", (spec, seed, rank)), arch, metadata, tensors)
 
 
+def projector(arch, folder, *, text_width=Spec.width, width=64, layers=2, feed_forward=128, image_size=224, seed=2):
+    """Write a projector for a gemma3 or qwen2vl model of width `text_width`.
+
+    For gemma3 every image is (image_size / 56)² tokens, 16 by default. For qwen2vl it is one token per 28 x 28 pixels,
+    at least 8 and at most 4,096.
+    """
+    draw, patch = Draw(seed), 14
+    vision = {
+        "block_count": layers,
+        "embedding_length": width,
+        "feed_forward_length": feed_forward,
+        "projection_dim": text_width,
+        "attention.head_count": width // HEAD,
+        "attention.layer_norm_epsilon": 1e-6,
+        "image_size": image_size,
+        "patch_size": patch,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    metadata = {
+        "general.type": "mmproj",
+        "clip.projector_type": {"gemma3": "gemma3", "qwen2vl": "qwen2vl_merger"}[arch],
+        "clip.has_vision_encoder": True,
+        "clip.use_gelu": True,
+        **{f"clip.vision.{key}": value for key, value in vision.items()},
+    }
+
+    def linear(name, rows, columns):
+        return {f"{name}.weight": draw.matrix(rows, columns), f"{name}.bias": draw.values(rows, deviation=0.1)}
+
+    def norm(name):
+        return {f"{name}.weight": _ones(width), f"{name}.bias": draw.values(width, deviation=0.1)}
+
+    def patches():
+        return draw.matrix(width, 3 * patch * patch, gain=2).reshape(width, 3, patch, patch)
+
+    tensors = {"v.patch_embd.weight": patches(), **norm("v.post_ln")}
+    for block in (f"v.blk.{index}" for index in range(layers)):
+        for name in ("attn_q", "attn_k", "attn_v", "attn_out"):
+            tensors |= linear(f"{block}.{name}", width, width)
+        tensors |= linear(f"{block}.ffn_up", feed_forward, width) | linear(f"{block}.ffn_down", width, feed_forward)
+        tensors |= norm(f"{block}.ln1") | norm(f"{block}.ln2")
+    if arch == "gemma3":
+        tensors["v.position_embd.weight"] = draw.values((image_size // patch) ** 2, width, deviation=0.5)
+        tensors["mm.soft_emb_norm.weight"] = _ones(width)
+        tensors["mm.input_projection.weight"] = draw.matrix(text_width, width).T.copy()
+    else:
+        tensors["v.patch_embd.weight.1"] = patches()
+        tensors |= linear("mm.0", 4 * width, 4 * width) | linear("mm.2", text_width, 4 * width)
+    return save(named(folder, f"{arch}-projector", (vision, seed)), "clip", metadata, tensors)
+
+
 class Draw:
     """Weights from one seeded stream."""
 
