@@ -1,0 +1,72 @@
+"""BERT, as an embedder or as a cross-encoder."""
+
+from dataclasses import replace
+
+from gguf import PoolingType
+
+from pannier.errors import InvalidRequestError
+from pannier.store.importers import configs, pooling, vocabulary
+from pannier.store.importers.checkpoint import Checkpoint, parse
+from pannier.store.importers.writing import Draft
+
+
+def embedder(checkpoint: Checkpoint) -> Draft:
+    config = parse(checkpoint.config, configs.Bert, "config.json")
+    # sentence-transformers, too, takes the mean when the checkpoint does not say.
+    draft = _encoder(checkpoint, config, pooling.pooling(checkpoint) or PoolingType.MEAN)
+    checkpoint.discard("pooler.", "cls.predictions.", "cls.seq_relationship.")
+    return draft
+
+
+def reranker(checkpoint: Checkpoint) -> Draft:
+    config = parse(checkpoint.config, configs.Bert, "config.json")
+    if (labels := len(config.id2label) if config.id2label else 2) != 1:
+        raise InvalidRequestError(f"this classifier has {labels} labels; only a reranker, with one, can be imported")
+    draft, width = _encoder(checkpoint, config, PoolingType.RANK), config.hidden_size
+    draft.tensors |= checkpoint.take_layer("bert.pooler.dense", "cls", width, width)
+    draft.tensors |= checkpoint.take_layer("classifier", "cls.output", 1, width)
+    return draft
+
+
+def _encoder(checkpoint: Checkpoint, config: configs.Bert, pooled: PoolingType) -> Draft:
+    width, inner = config.hidden_size, config.intermediate_size
+    trained = pooling.trained_tokens(checkpoint, config.max_position_embeddings)
+    draft = Draft("bert", "F16")
+    draft.describe(
+        {
+            "context_length": trained,
+            "embedding_length": width,
+            "feed_forward_length": inner,
+            "block_count": config.num_hidden_layers,
+            "attention.head_count": config.num_attention_heads,
+            "attention.layer_norm_epsilon": config.layer_norm_eps,
+            "attention.causal": False,
+            "pooling_type": int(pooled),
+        }
+    )
+    prefix = checkpoint.prefix_of("embeddings.word_embeddings.weight") or ""
+    for source, target, *shape in (
+        ("word_embeddings", "token_embd", config.vocab_size, width),
+        ("token_type_embeddings", "token_types", config.type_vocab_size, width),
+        ("position_embeddings", "position_embd", config.max_position_embeddings, width),
+        ("LayerNorm", "token_embd_norm", width),
+    ):
+        draft.tensors |= checkpoint.take_layer(f"{prefix}embeddings.{source}", target, *shape)
+    draft.tensors["position_embd.weight"] = replace(draft.tensors["position_embd.weight"], shape=(trained, width))
+    for layer in range(config.num_hidden_layers):
+        for source, target, *shape in (
+            ("attention.self.query", "attn_q", width, width),
+            ("attention.self.key", "attn_k", width, width),
+            ("attention.self.value", "attn_v", width, width),
+            ("attention.output.dense", "attn_output", width, width),
+            ("attention.output.LayerNorm", "attn_output_norm", width),
+            ("intermediate.dense", "ffn_up", inner, width),
+            ("output.dense", "ffn_down", width, inner),
+            ("output.LayerNorm", "layer_output_norm", width),
+        ):
+            name = f"{prefix}encoder.layer.{layer}.{source}"
+            draft.tensors |= checkpoint.take_layer(name, f"blk.{layer}.{target}", *shape)
+    checkpoint.discard("embeddings.position_ids", "embeddings.token_type_ids")
+    draft.metadata |= vocabulary.describe(checkpoint, config.vocab_size, generates=False)
+    draft.metadata["tokenizer.ggml.token_type_count"] = config.type_vocab_size
+    return draft

@@ -1,0 +1,94 @@
+"""The one path from tensors to GGUF files. It holds a block of rows at a time, whatever the model's size."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from pannier.errors import InvalidRequestError
+from pannier.store.importers.checkpoint import Tensor
+
+QUANTIZATIONS = ("Q8_0", "F16", "BF16", "F32")
+
+_BLOCK_VALUES = 1 << 18
+# llama.cpp adds these to activations or hands them to kernels that want float32.
+_KEPT_EXACT = ("position_embd", "token_types", "patch_embd", "cls.")
+
+
+@dataclass(slots=True)
+class Draft:
+    """A GGUF file whose tensors have not been read yet."""
+
+    architecture: str
+    quantization: str
+    metadata: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    def describe(self, parameters: Mapping[str, Any]) -> None:
+        """Add metadata under the architecture's name."""
+        self.metadata |= {f"{self.architecture}.{key}": value for key, value in parameters.items()}
+
+
+def write(drafts: Mapping[Path, Draft], progress: Callable[[int, int], None]) -> None:
+    """Write every file or, on any failure, none."""
+    total = sum(_size(name, draft) for draft in drafts.values() for name in draft.tensors)
+    done = 0
+    try:
+        for path, draft in drafts.items():
+            _write_header(path, draft)
+            with path.open("ab") as file:
+                file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+                for name in draft.tensors:
+                    for block in _encode(name, draft):
+                        done += file.write(block)
+                        progress(done, total)
+                    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+    except BaseException:
+        for path in drafts:
+            path.unlink(missing_ok=True)
+        raise
+
+
+def _type(name: str, draft: Draft) -> Type:
+    shape, wanted = draft.tensors[name].shape, Type[draft.quantization]
+    if len(shape) != 2 or any(part in name for part in _KEPT_EXACT):
+        return Type.F32
+    block_values, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return Type.F16 if shape[-1] % block_values else wanted
+
+
+def _size(name: str, draft: Draft) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(draft.tensors[name].shape, _type(name, draft)))
+
+
+def _write_header(path: Path, draft: Draft) -> None:
+    file_type = gguf.LlamaFileType["ALL_F32" if draft.quantization == "F32" else f"MOSTLY_{draft.quantization}"]
+    with closing(gguf.GGUFWriter(path, draft.architecture)) as writer:
+        writer.add_file_type(file_type)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in draft.metadata.items():
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if kind == gguf.GGUFValueType.INT32 else kind)
+        for name, tensor in draft.tensors.items():
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), _size(name, draft), _type(name, draft))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+
+def _encode(name: str, draft: Draft) -> Iterator[bytes]:
+    tensor, kind = draft.tensors[name], _type(name, draft)
+    step = tensor.row_group * max(1, _BLOCK_VALUES // (tensor.row_group * math.prod(tensor.shape[1:])))
+    for start in range(0, tensor.shape[0], step):
+        rows = tensor.rows(start, min(start + step, tensor.shape[0]))
+        if not np.isfinite(rows).all():
+            raise InvalidRequestError(f"the weights for {name} hold NaN or infinity; the checkpoint is damaged")
+        if kind in (Type.F16, Type.Q8_0) and (largest := np.abs(rows).max()) > np.finfo(np.float16).max:
+            raise InvalidRequestError(f"the weights for {name} reach {largest:g}, too large for {kind.name}; use BF16")
+        yield gguf.quantize(rows, kind).tobytes()
