@@ -1,8 +1,28 @@
 """The values that the planner takes and gives."""
 
+from typing import Any, Literal
+
 from msgspec import Struct
 
 HOST = "CPU"
+MIB = 1 << 20
+
+Kind = Literal["host", "gpu", "worker", "imagined"]
+
+
+def is_cuda(device_id: str) -> bool:
+    return device_id.startswith(("GPU-", "MIG-"))
+
+
+def worker_id(address: str, index: int) -> str:
+    """A worker's first device is known by the worker's address alone."""
+    return f"{address}/{index}" if index else address
+
+
+def worker_of(device_id: str) -> tuple[str, int] | None:
+    """The address and index behind `worker_id`, or None for a device of this machine."""
+    address, _, index = device_id.partition("/")
+    return (address, int(index or 0)) if ":" in address else None
 
 
 class Device(Struct, frozen=True):
@@ -12,6 +32,10 @@ class Device(Struct, frozen=True):
     name: str
     free_bytes: int
     total_bytes: int
+    kind: Kind = "gpu"
+    speed: int = 0  # memory bandwidth in GB/s; 0 where it is unknown
+    shares_host: bool = False  # what it holds is taken from the host too
+    problem: str = ""  # why it has no room, if it could not be probed
 
 
 class Wishes(Struct, frozen=True):
@@ -26,6 +50,8 @@ class Wishes(Struct, frozen=True):
     use_mmap: bool | None = None
     cache_type: str | None = None
     flash_attention: bool | None = None
+    pool_tokens: int | None = None  # exactly this pool, however much more would fit
+    spread: bool = False
 
 
 class Shape(Struct, frozen=True):
@@ -45,7 +71,19 @@ class Placement(Struct, frozen=True):
 
     layers: tuple[tuple[str, int], ...] = ()  # (device id, count) in layer order; earlier layers stay on the host
     projector_device: str = HOST
-    image_max_tokens: int = 0  # the largest image that was measured; 0 without a projector
+    image_max_tokens: int = 0  # the largest image that was measured; 0 where the projector fixes the size, or is none
+    host_experts: int = 0  # the experts of this many first layers stay on the host, wherever the layers are
+
+    @property
+    def device_ids(self) -> tuple[str, ...]:
+        """Every device in use but the host."""
+        used = dict.fromkeys([*(device_id for device_id, _ in self.layers), self.projector_device])
+        return tuple(device_id for device_id in used if device_id != HOST)
+
+    @property
+    def cuda_ids(self) -> tuple[str, ...]:
+        """The NVIDIA cards in use, in the order in which the runner's CUDA numbers them."""
+        return tuple(filter(is_cuda, self.device_ids))
 
 
 class Share(Struct, frozen=True):
@@ -75,6 +113,7 @@ class Plan(Struct, frozen=True):
     placement: Placement
     shares: tuple[Share, ...]  # the host last
     reasons: tuple[str, ...] = ()
+    trained_tokens: int = 0
 
 
 class Files(Struct, frozen=True):
@@ -83,3 +122,14 @@ class Files(Struct, frozen=True):
     weights: str
     projector: str | None = None
     adapters: tuple[str, ...] = ()
+    overrides: tuple[tuple[str, int | float | str], ...] = ()  # GGUF keys, and the values to read in their place
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    """The JSON of `pannier plan --json` and of /api/ps."""
+    columns = ("name", "capacity", "layers", "weights", "cache", "compute", "projector", "reserve")
+    return {
+        "fits": plan.fits,
+        "context": min(plan.context, plan.trained_tokens or plan.context),
+        "devices": [{column: getattr(share, column) for column in columns} for share in plan.shares],
+    }
