@@ -1,5 +1,7 @@
 """Every setting, defined once. The help of `serve` and docs/configuration.md are made from these fields."""
 
+# ruff: noqa: RUF009 (the calls make dataclass fields)
+
 import math
 import os
 import re

@@ -1,34 +1,103 @@
-"""The `pannier` command."""
+"""The `pannier` command. A command's module is imported only when it runs, which keeps start-up short."""
 
+import importlib
+import io
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from pannier import __version__
+from pannier.cli.terminal import note
 from pannier.errors import PannierError
-from pannier.settings import Settings
 
-app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+_COMMANDS = {
+    "serve": "serve:serve",
+    "run": "run:run",
+    "pull": "manage:pull",
+    "push": "manage:push",
+    "create": "create:create",
+    "show": "show:show",
+    "list": "listing:list_models",
+    "ps": "listing:ps",
+    "stop": "manage:stop",
+    "cp": "manage:cp",
+    "rm": "manage:rm",
+    "plan": "plan:plan",
+    "worker": "worker:worker",
+    "doctor": "doctor:doctor",
+    "completion": "main:completion",
+    "help": "main:show_help",
+}
+_ALIASES = {"start": "serve", "ls": "list"}
 
 
-@app.callback(invoke_without_command=True)
-def root(version: Annotated[bool, typer.Option("--version", "-v", help="Show the version.")] = False) -> None:
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if not (place := _COMMANDS.get(_ALIASES.get(cmd_name, cmd_name))):
+            return None
+        module, _, name = place.partition(":")
+        command: click.Command = getattr(importlib.import_module(f"pannier.cli.{module}"), name)
+        return command
+
+
+@click.group(
+    cls=_LazyGroup,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.option("--version", "-v", is_flag=True, help="Show the version, and the server's if it differs.")
+@click.pass_context
+def pannier(context: click.Context, version: bool) -> None:
     """Run open language models on your own machines."""
     if version:
-        print(f"pannier version is {__version__}")
+        _print_version()
+        context.exit()
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
-@app.command()
-def serve() -> None:
-    """Start the server."""
-    from pannier.api import server
+def _print_version() -> None:
+    from pannier.cli.connect import configured_client, not_pannier
 
-    server.serve(Settings.from_env())
+    print(f"pannier version is {__version__}", flush=True)
+    try:
+        client = configured_client()
+        served = client.pannier_version(timeout_s=2)
+    except PannierError as error:
+        note(f"Warning: {error}")
+    else:
+        if served != __version__:
+            note(f"Warning: the server's version is {served}" if served else not_pannier(client))
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a script that makes a shell complete commands and models."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(pannier, {}, "pannier", "_PANNIER_COMPLETE", f"{shell}_source")
+
+
+@click.command()
+@click.argument("command", required=False)
+def show_help(command: str | None) -> None:
+    """Show the help of a command."""
+    pannier([command, "--help"] if command else ["--help"], "pannier", standalone_mode=False)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        app(prog_name="pannier")
-    except PannierError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(pannier(prog_name="pannier", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+    except click.Abort:
+        sys.exit(130)
+    except (PannierError, OSError) as error:
+        note(f"Error: {error}")
+    sys.exit(1)

@@ -1,0 +1,56 @@
+"""`pannier list` and `pannier ps`."""
+
+import time
+from datetime import datetime
+
+import click
+
+from pannier.cli import human
+from pannier.cli.client import Client, Json
+from pannier.cli.command import Command, model_argument
+from pannier.cli.connect import connect
+from pannier.cli.terminal import table
+
+
+@click.command("list", cls=Command)
+@model_argument("prefix", default="")
+def list_models(prefix: str) -> None:
+    """List the models in the store."""
+    with connect() as client:
+        print_models(client, prefix)
+
+
+@click.command(cls=Command)
+@model_argument("prefix", default="")
+def ps(prefix: str) -> None:
+    """List the models in memory."""
+    with connect() as client:
+        rows = [
+            (
+                *_identity(model),
+                human.processor(model["size"], model.get("size_vram", 0)),
+                str(model.get("context_length", "")),
+                human.until(_seconds_to(model["expires_at"])),
+            )
+            for model in _models(client, "/api/ps", prefix)
+        ]
+        print(table([("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *rows]))
+
+
+def print_models(client: Client, prefix: str) -> None:
+    models = _models(client, "/api/tags", prefix)
+    rows = [(*_identity(model), human.age(-_seconds_to(model["modified_at"]))) for model in models]
+    print(table([("NAME", "ID", "SIZE", "MODIFIED"), *rows]))
+
+
+def _models(client: Client, route: str, prefix: str) -> list[Json]:
+    models = client.call("GET", route).get("models") or []
+    return [model for model in models if model["name"].lower().startswith(prefix.lower())]
+
+
+def _identity(model: Json) -> tuple[str, str, str]:
+    return model["name"], model["digest"][:12], human.size(model["size"])
+
+
+def _seconds_to(moment: str) -> float:
+    return datetime.fromisoformat(moment).timestamp() - time.time()

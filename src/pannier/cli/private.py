@@ -1,0 +1,77 @@
+"""A server for the length of one command: a child with its own port and key, which ends when its stdin closes."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from pannier.address import Address
+from pannier.cli.client import Client
+from pannier.errors import PannierError
+from pannier.settings import Settings
+
+_GRACE_S = 5
+
+
+@contextmanager
+def private_server() -> Iterator[Client]:
+    key = secrets.token_urlsafe(32)
+    environment = os.environ | {
+        "OLLAMA_HOST": "127.0.0.1:0",
+        "PANNIER_ADMIN_KEYS": key,
+        "PANNIER_API_KEYS": "",
+        "PANNIER_TLS_CERT": "",
+        "PANNIER_TLS_KEY": "",
+        "PANNIER_DRAIN_TIMEOUT": "0",
+    }
+    debug = Settings.from_env(environment).debug
+    with (
+        tempfile.TemporaryFile() as log,
+        # -P keeps files in the user's folder from being imported. A session of its own keeps Ctrl+C away.
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "pannier", "serve", "--private"],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if debug else log,
+            start_new_session=True,
+        ) as child,
+    ):
+        yield _when_ready(child, key, log)
+
+
+def _when_ready(child: subprocess.Popen[bytes], key: str, log: IO[bytes]) -> Client:
+    assert child.stdin and child.stdout
+    try:
+        client = Client(Address(port=int(child.stdout.readline())), key)
+        client.pannier_version(timeout_s=None)  # it waits in the listener's backlog until the server is up
+    except (ValueError, PannierError):
+        child.stdin.close()
+        child.wait()
+        log.seek(0)
+        cause = log.read().decode(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
+        raise PannierError(f"the private server did not start: {cause or 'run `pannier serve` to see why'}") from None
+    return client
+
+
+def listen_for_parent() -> socket.socket:
+    """In the child: bind a free port, tell the parent which, and end with the parent."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(listener.getsockname()[1], flush=True)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    return listener
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_S)
+    os._exit(1)

@@ -1,0 +1,28 @@
+"""`pannier serve`."""
+
+from collections.abc import Iterable
+
+import click
+
+from pannier.cli.command import Command
+from pannier.settings import Settings, Variable
+
+
+class ServeCommand(Command):
+    def variables(self) -> Iterable[Variable]:
+        return Settings.variables().values()
+
+
+@click.command(cls=ServeCommand)
+@click.option("--private", is_flag=True, hidden=True)
+def serve(private: bool) -> None:
+    """Start the server."""
+    settings = Settings.from_env()
+    from pannier.api import server
+
+    if private:
+        from pannier.cli.private import listen_for_parent
+
+        server.serve(settings, listen_for_parent())
+    else:
+        server.serve(settings)
