@@ -57,6 +57,7 @@ class Config(Struct, frozen=True, omit_defaults=True):
     remote_host: str = ""  # a hosted model, which has no weights
     architecture: str = ""
     os: str = ""
+    source: str = ""  # Pannier's own: stands for the Hugging Face files that the model was made from
 
 
 def parse_manifest(data: bytes) -> Manifest:

@@ -11,7 +11,7 @@ import msgspec
 from filelock import FileLock
 
 from pannier.errors import InvalidRequestError, NotFoundError, PannierError
-from pannier.store import disk
+from pannier.store import disk, layouts
 from pannier.store.blobs import Blobs
 from pannier.store.manifest import digest_hex, parse_manifest
 from pannier.store.model import DamagedError, StoredModel
@@ -116,6 +116,7 @@ class Store:
             unused -= used
         for digits in unused:
             self.blobs.path(f"sha256:{digits}").unlink(missing_ok=True)
+            layouts.forget(f"sha256:{digits}", self.cache_dir)
 
     def _path(self, name: Name) -> Path:
         return self._manifests.joinpath(*name)

@@ -1,0 +1,198 @@
+"""Ollama's routes for listing, describing and managing models."""
+
+import asyncio
+import hashlib
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, BinaryIO
+from weakref import WeakKeyDictionary
+
+import msgspec
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pannier.api.http import backend, encode, is_local, json_reply, progress_reply, read
+from pannier.chat.capabilities import capabilities, shown_template
+from pannier.chat.templates import go
+from pannier.errors import InvalidRequestError, NotFoundError, PannierError
+from pannier.settings import Settings
+from pannier.store import disk, jobs, showing
+from pannier.store.creating import Creation
+from pannier.store.manifest import digest_hex
+from pannier.store.model import StoredModel
+from pannier.store.names import parse_name
+
+_WRITE_BYTES = 4 << 20
+
+_rows: WeakKeyDictionary[StoredModel, msgspec.Raw] = WeakKeyDictionary()
+
+
+class _Named(Struct):
+    model: str = ""
+    name: str = ""  # the older spelling
+
+    def __post_init__(self) -> None:
+        self.model = self.model or self.name
+
+
+class _Show(_Named):
+    verbose: bool = False
+    system: str = ""
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class _Transfer(_Named):
+    insecure: bool = False
+    stream: bool = True
+
+
+class _Copy(Struct):
+    source: str = ""
+    destination: str = ""
+
+
+async def tags(request: Request) -> Response:
+    parts = backend(request)
+    rows = await asyncio.to_thread(lambda: [_row(model, parts.settings) for model in parts.store.models()])
+    return json_reply({"models": rows})
+
+
+def _row(model: StoredModel, settings: Settings) -> msgspec.Raw:
+    if known := _rows.get(model):
+        return known
+    row = {"name": model.name, "model": model.name, "modified_at": _modified_at(model), "size": model.size}
+    row |= {"digest": model.digest, "details": {}}
+    # A model that is damaged or cannot run is still listed, so that it can be found and removed.
+    with suppress(PannierError):
+        row["details"] = details = model.details()
+        for key in ("context_length", "embedding_length"):
+            if isinstance(value := getattr(model.config, key) or model.header.of_architecture(key), int):
+                details[key] = value
+        row["capabilities"] = capabilities(model, settings)
+        _rows[model] = msgspec.Raw(encode(row))
+    return msgspec.Raw(encode(row))
+
+
+def _modified_at(model: StoredModel) -> str:
+    return datetime.fromtimestamp(model.modified).astimezone().isoformat()
+
+
+async def show(request: Request) -> Response:
+    asked, parts = await read(request, _Show), backend(request)
+    model = parts.store.get(asked.model)
+    reply = await asyncio.to_thread(_describe, model, asked, parts.settings, is_local(request))
+    if request.headers.get("user-agent", "").startswith("GitHubCopilotChat/"):
+        reply["model_info"]["general.basename"] = asked.model  # it labels models by this key
+    return json_reply(reply)
+
+
+def _describe(model: StoredModel, asked: _Show, settings: Settings, with_paths: bool) -> dict[str, Any]:
+    header, projector = model.header, model.projector_header
+    reply = {
+        "license": "\n".join(model.licenses),
+        "modelfile": showing.modelfile(model, with_paths=with_paths),
+        "parameters": showing.parameter_lines(model.parameters | asked.options),
+        "template": shown_template(model, settings),
+        "system": asked.system or model.system,
+        "renderer": model.config.renderer,
+        "parser": model.config.parser,
+        "requires": model.config.requires,
+        "details": model.details(),
+        "messages": model.messages,
+        "model_info": showing.metadata(header, verbose=asked.verbose),
+        "projector_info": projector and showing.metadata(projector, verbose=asked.verbose),
+        "tensors": showing.tensors(header),
+        "capabilities": capabilities(model, settings),
+        "modified_at": _modified_at(model),
+    }
+    return {key: value for key, value in reply.items() if value}
+
+
+async def copy(request: Request) -> Response:
+    asked = await read(request, _Copy)
+    await asyncio.to_thread(backend(request).store.copy, asked.source, asked.destination)
+    return Response()
+
+
+async def delete(request: Request) -> Response:
+    asked = await read(request, _Named)
+    await asyncio.to_thread(backend(request).store.delete, asked.model)
+    return Response()
+
+
+async def has_blob(request: Request) -> Response:
+    digest = request.path_params["digest"]
+    if not backend(request).store.blobs.path(digest).is_file():
+        raise NotFoundError(f"blob {digest} not found")
+    return Response()
+
+
+async def add_blob(request: Request) -> Response:
+    blobs, expected = backend(request).store.blobs, digest_hex(request.path_params["digest"])
+    if blobs.path(request.path_params["digest"]).is_file():
+        return Response()
+    with blobs.scratch() as folder:
+        disk.require_space(folder, int(request.headers.get("content-length", 0)))
+        with (folder / "upload").open("wb") as file:
+            found = await _receive(request, file)
+        if found != expected:
+            raise InvalidRequestError(f'digest mismatch, expected "sha256:{expected}", got "sha256:{found}"')
+        await asyncio.to_thread(blobs.add_file, folder / "upload", "", f"sha256:{found}")
+    return Response(status_code=201)
+
+
+async def _receive(request: Request, file: BinaryIO) -> str:
+    """Write the body to a file, off the event loop, and return its SHA-256."""
+    sha, pending = hashlib.sha256(), bytearray()
+
+    def flush() -> None:
+        sha.update(pending)
+        file.write(pending)
+        pending.clear()
+
+    async for chunk in request.stream():
+        pending += chunk
+        if len(pending) >= _WRITE_BYTES:
+            await asyncio.to_thread(flush)
+    await asyncio.to_thread(flush)
+    return sha.hexdigest()
+
+
+async def create(request: Request) -> Response:
+    creation = await read(request, Creation)
+    creation.check()
+    if creation.template:
+        await asyncio.to_thread(go.check, creation.template)
+    return await _run(request, jobs.Create(creation), creation.stream)
+
+
+async def pull(request: Request) -> Response:
+    asked = await read(request, _Transfer)
+    parse_name(asked.model)
+    return await _run(request, jobs.Pull(asked.model, asked.insecure), asked.stream)
+
+
+async def push(request: Request) -> Response:
+    asked = await read(request, _Transfer)
+    backend(request).store.get(asked.model)
+    return await _run(request, jobs.Push(asked.model, asked.insecure), asked.stream)
+
+
+async def _run(request: Request, job: jobs.Pull | jobs.Push | jobs.Create, stream: bool) -> Response:
+    parts = backend(request)
+    return await progress_reply(jobs.run(job, parts.store, parts.settings), stream=stream)
+
+
+routes = [
+    Route("/api/tags", tags, methods=["GET"]),
+    Route("/api/show", show, methods=["POST"]),
+    Route("/api/copy", copy, methods=["POST"]),
+    Route("/api/delete", delete, methods=["DELETE"]),
+    Route("/api/blobs/{digest}", has_blob, methods=["HEAD"]),
+    Route("/api/blobs/{digest}", add_blob, methods=["POST"]),
+    Route("/api/create", create, methods=["POST"]),
+    Route("/api/pull", pull, methods=["POST"]),
+    Route("/api/push", push, methods=["POST"]),
+]

@@ -1,0 +1,26 @@
+"""Which files of a folder or a repository make up a model, judged by their names."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "adapter_model*.safetensors")
+_COMPANIONS = re.compile(r"[^/.][^/]*\.(json|jinja)|tokenizer\.model|vocab\.txt|merges\.txt|\d+_\w+/config\.json")
+
+
+def parts_of(name: str) -> list[str]:
+    """All parts of the split GGUF that `name` is one of; otherwise `name` alone."""
+    if match := _PART.fullmatch(name):
+        stem, count, suffix = match.groups()
+        return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)] or [name]
+    return [name]
+
+
+def checkpoint_files(names: Iterable[str]) -> list[str]:
+    """The weights of a safetensors checkpoint, after the small files that describe them. Empty if there are none."""
+    names = sorted(names)
+    for pattern in _WEIGHTS:
+        if weights := [name for name in names if "/" not in name and fnmatchcase(name, pattern)]:
+            return [name for name in names if _COMPANIONS.fullmatch(name)] + weights
+    return []

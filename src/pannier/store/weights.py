@@ -1,0 +1,128 @@
+"""Turns the files that a user brought (GGUFs, split or whole, or a safetensors checkpoint) into layers."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pannier.errors import InvalidRequestError
+from pannier.store import disk, merging
+from pannier.store.blobs import Blobs
+from pannier.store.header import Header, HeaderError, read_header
+from pannier.store.manifest import LAYER_PREFIX, Layer
+from pannier.store.progress import Meter, Progress, Report
+from pannier.store.quantizing import UNQUANTIZED, quantize
+from pannier.store.sources import parts_of
+
+_DIRECT = (*UNQUANTIZED, "Q8_0")  # what the importers write by themselves
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: Path
+    digest: str | None = None  # if its bytes are known to have it
+
+
+@dataclass(frozen=True, slots=True)
+class Intake:
+    """Files that are not yet blobs are consumed: they are moved into the store or, once merged, deleted."""
+
+    blobs: Blobs
+    folder: Path  # for what is made on the way
+    report: Report
+
+    def layers(self, files: Mapping[str, File], quantization: str | None = None) -> list[Layer]:
+        if any(name.endswith(".safetensors") for name in files):
+            ggufs = self._convert(files, quantization)
+        else:
+            ggufs = self._whole_ggufs(files)
+        kinds = [kind_of(_header(name, file)) for name, file in ggufs.items()]
+        if kinds.count("model") > 1:
+            names = ", ".join(name for name, kind in zip(ggufs, kinds, strict=True) if kind == "model")
+            raise InvalidRequestError(f"these files are {kinds.count('model')} models ({names}); name one of them")
+        return [self.layer(file, kind, quantization) for file, kind in zip(ggufs.values(), kinds, strict=True)]
+
+    def layer(self, file: File, kind: str, quantization: str | None) -> Layer:
+        if quantization and kind == "model" and (header := read_header(file.path)).file_type != quantization:
+            target = self._new_path(f"{file.path} {quantization}")
+            meter = self._meter(f"quantizing {header.file_type} model to {quantization}")
+            quantize(file.path, header, target, quantization, meter)
+            file = File(target)
+        if file.digest and self._is_blob(file):
+            self.report(Progress(f"using existing layer {file.digest}"))
+            return Layer(LAYER_PREFIX + kind, file.digest, file.path.stat().st_size)
+        layer = self.blobs.add_file(file.path, LAYER_PREFIX + kind, file.digest)
+        self.report(Progress(f"creating new layer {layer.digest}"))
+        return layer
+
+    def _whole_ggufs(self, files: Mapping[str, File]) -> dict[str, File]:
+        headers = {name: _header(name, file) for name, file in files.items()}
+        self.report(Progress("parsing GGUF"))
+        whole = {name: file for name, file in files.items() if not merging.is_part(headers[name])}
+        for first in sorted({parts_of(name)[0] for name in files if name not in whole}):
+            whole[first] = self._merge([files[name] for name in parts_of(first) if name in files])
+        return whole
+
+    def _merge(self, parts: list[File]) -> File:
+        self.report(Progress(f"merging {len(parts)} parts"))
+        consume, sizes = not any(map(self._is_blob, parts)), [part.path.stat().st_size for part in parts]
+        disk.require_space(self.folder, max(sizes) if consume else sum(sizes))
+        target = self._new_path(str(parts[0].path))
+        merging.merge([part.path for part in parts], target, consume=consume)
+        return File(target)
+
+    def _convert(self, files: Mapping[str, File], quantization: str | None) -> dict[str, File]:
+        from pannier.store import importers  # loads numpy
+
+        if "config.json" not in files:
+            raise InvalidRequestError(
+                "these safetensors have no config.json; name the model's whole folder. "
+                "An adapter must be a GGUF, as llama.cpp's convert_lora_to_gguf.py writes it"
+            )
+        source, target = self._new_path(f"in {sorted(files.items())}"), self._new_path(f"out {sorted(files.items())}")
+        for name, file in files.items():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            _link(source / name, file.path)
+        target.mkdir()
+        disk.require_space(target, sum(file.path.stat().st_size for file in files.values()))
+        first_type = quantization if quantization in _DIRECT else "F16"
+        paths = importers.convert(source, target, first_type, self._meter("converting model"))
+        return {path.name: File(path) for path in paths}
+
+    def _is_blob(self, file: File) -> bool:
+        return file.path.parent == self.blobs.folder
+
+    def _new_path(self, purpose: str) -> Path:
+        return self.folder / _digits(purpose)[:16]
+
+    def _meter(self, status: str) -> Meter:
+        return Meter(self.report, status, f"sha256:{_digits(status)}")
+
+
+def kind_of(header: Header) -> str:
+    declared = header.metadata.get("general.type")
+    if declared == "adapter":
+        return "adapter"
+    has_encoder = any(re.search(r"\.(vision|audio)\.block_count$", key) for key in header.metadata)
+    if declared in ("projector", "mmproj") or (has_encoder and header.of_architecture("block_count") is None):
+        return "projector"
+    return "model"
+
+
+def _header(name: str, file: File) -> Header:
+    try:
+        return read_header(file.path)
+    except HeaderError as error:
+        raise HeaderError(f"{name}: {error}") from error
+
+
+def _digits(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _link(link: Path, target: Path) -> None:
+    try:
+        link.symlink_to(target.absolute())
+    except OSError:  # Windows keeps symbolic links for administrators
+        link.hardlink_to(target)
