@@ -1,0 +1,52 @@
+"""Decides which passages share a batch. Pure: it knows passages only by their lengths."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+
+class Pick(NamedTuple):
+    request: int
+    passage: int
+
+
+class Backlog:
+    """The passages that wait, by request."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, list[tuple[int, int]]] = {}  # in turn order: (length, passage), shortest first
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, request: int, lengths: Iterable[int]) -> None:
+        if passages := sorted((length, passage) for passage, length in enumerate(lengths)):
+            self._waiting[request] = passages
+
+    def remove(self, request: int) -> None:
+        self._waiting.pop(request, None)
+
+    def pack(self, room: int, slots: int) -> Sequence[Pick]:
+        """Take the next batch: at most `slots` passages of `room` tokens in all, or a single longer one.
+
+        Requests take turns to open a batch, with their longest passage, so neither a small request nor a long passage
+        waits for a large request to finish. The room left goes round the requests, each giving its longest that fits.
+        """
+        order = list(self._waiting)
+        self._waiting[order[0]] = self._waiting.pop(order[0])
+        room = max(room, self._waiting[order[0]][-1][0])
+        picks: list[Pick] = []
+        for request in order:  # grows: a request that gave a passage is asked again after the others
+            passages = self._waiting[request]
+            if fitting := bisect_right(passages, room, key=itemgetter(0)):
+                length, passage = passages.pop(fitting - 1)
+                picks.append(Pick(request, passage))
+                room -= length
+                if passages:
+                    order.append(request)
+                else:
+                    del self._waiting[request]
+            if len(picks) == slots:
+                break
+        return picks
