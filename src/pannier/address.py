@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 _DEFAULT_PORTS = {"": 11434, "http": 80, "https": 443}
-_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]*))(?::(?P<port>[^:]*))?")
+_HOST_AND_PORT = re.compile(
+    r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>(?:[\w-]{1,63}(?:\.|(?![\w-])))*))(?::(?P<port>[^:]*))?", re.ASCII
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,8 @@ class Address:
         if scheme not in _DEFAULT_PORTS:
             raise ValueError(f"the scheme {scheme!r} is neither http nor https")
         authority, _, path = rest.partition("/")
+        if not authority or not re.fullmatch(r"[!-~]*", path):
+            raise ValueError("write it as host:port, or as a URL with a host and no spaces")
         host, port = split_host(authority)
         prefix = f"/{path}".rstrip("/")
         return cls(scheme or "http", host or "0.0.0.0", _DEFAULT_PORTS[scheme] if port is None else port, prefix)

@@ -69,12 +69,15 @@ def _time_limit(text: str) -> float:
 
 
 def _items(text: str) -> tuple[str, ...]:
-    return tuple(item for part in text.split(",") if (item := part.strip()))
+    if not (items := tuple(item for part in text.split(",") if (item := part.strip()))):
+        raise ValueError("it holds only commas; list the values, or unset it")
+    return items
 
 
 def _hosts(text: str) -> tuple[str, ...]:
     for item in _items(text):
-        split_host(item)
+        if "/" in item or not split_host(item)[0]:
+            raise ValueError(f"{item!r} is not a bare host, such as hf.co or models.lan:5000")
     return _items(text.lower())
 
 
@@ -92,8 +95,6 @@ def _key(text: str) -> str:
 
 
 def _keys(text: str) -> tuple[str, ...]:
-    if not _items(text):
-        raise ValueError("it holds no key; list the keys with commas between them")
     return tuple(map(_key, _items(text)))
 
 

@@ -1,0 +1,155 @@
+"""How the commands word, lay out and read text."""
+
+import base64
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pannier.cli import human, images
+from pannier.cli.prompt import read_entry
+from pannier.cli.reply import statistics
+from pannier.cli.show import summary
+from pannier.cli.terminal import table, width
+from pannier.cli.wrap import Wrapper
+from pannier.errors import PannierError
+
+HOUR, DAY = 3600, 86400
+
+
+def test_sizes_are_worded_as_in_ollamas_tables():
+    words = {999: "999 B", 4_000_000_000: "4 GB", 4_661_224_676: "4.7 GB", 274_902_000: "274 MB", 10**12: "1 TB"}
+
+    assert {count: human.size(count) for count in words} == words
+
+
+def test_times_are_worded_as_in_ollamas_tables():
+    words = {
+        0.5: "Less than a second",
+        59: "59 seconds",
+        119: "About a minute",
+        3599: "59 minutes",
+        1.4 * HOUR: "About an hour",
+        47 * HOUR: "47 hours",
+        13 * DAY: "13 days",
+        59 * DAY: "8 weeks",
+        729 * DAY: "24 months",
+        730 * DAY: "2 years",
+    }
+
+    assert {seconds: human.span(seconds) for seconds in words} == words
+    assert [human.until(s) for s in (-1, 290, 9e9)] == ["Stopping...", "4 minutes from now", "Forever"]
+    assert [human.duration(n) for n in (0, 100, 850_000, 10**10, 3723_500_000_000)] == [
+        *("0s", "100ns", "850µs", "10s", "1h2m3.5s")
+    ]
+
+
+def test_processor_column():
+    assert [human.processor(100, gpu) for gpu in (0, 52, 100, 101)] == [
+        *("100% CPU", "48%/52% CPU/GPU", "100% GPU", "Unknown")
+    ]
+
+
+def test_table_aligns_wide_characters_and_spells_out_controls():
+    rows = [("NAME", "ID"), ("模型", "1"), ("a\n\x1b[2J\x9b\u202e", "2")]
+
+    assert table(rows).split("\n") == [
+        "NAME                    ID",
+        "模型                    1",
+        r"a\n\x1b[2J\x9b\u202e    2",
+    ]
+
+
+def test_summary_leaves_out_empty_blocks_and_shortens_long_text():
+    shown = {
+        "details": {"parameter_size": "8.0B", "quantization_level": "Q4_K_M"},
+        "model_info": {"general.architecture": "llama", "llama.context_length": 8192},
+        "parameters": f'{"stop":30} "<|a b|>"',
+        "license": "one\n\n two\x1b]0;title\x07\nthree",
+    }
+
+    assert summary(shown).split("\n") == [
+        *("  Model", "    architecture      llama", "    parameters        8.0B", "    context length    8192"),
+        *("    quantization      Q4_K_M", "", "  Parameters", '    stop    "<|a b|>"', ""),
+        *("  License", "    one", r"    two\x1b]0;title\x07", "    ...", "", ""),
+    ]
+
+
+def test_prompt_rate_counts_only_the_tokens_that_were_read():
+    lines = statistics({"prompt_eval_count": 110, "prompt_cached_count": 100, "prompt_eval_duration": 10**9})
+
+    assert "prompt eval count:    110 token(s)" in lines
+    assert "prompt eval rate:     10.00 tokens/s" in lines
+
+
+def wrapped(pieces, columns=12):
+    wrapper = Wrapper(columns)
+    return "".join(map(wrapper.feed, pieces)) + wrapper.flush()
+
+
+def test_wrapping_breaks_between_words_and_keeps_indentation():
+    assert wrapped(["the quick br", "own fox\n    return x"]) == "the quick\nbrown fox\n    return x"
+
+
+@given(st.lists(st.text("ab 語\n", max_size=15)))
+def test_wrapping_loses_nothing_wherever_the_stream_is_split(pieces):
+    text = wrapped(pieces)
+
+    assert text == wrapped(["".join(pieces)])
+    assert "".join(text.split()) == "".join("".join(pieces).split())
+    assert all(width(line) <= 13 or " " not in line.strip() for line in text.split("\n"))
+
+
+@pytest.fixture
+def picture(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my cat (1).PNG").write_bytes(b"pixels")
+    return base64.b64encode(b"pixels").decode()
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["./my cat (1).PNG", "'./my cat (1).PNG'", r"./my\ cat\ \(1\).PNG", "~/my cat (1).PNG", '"{}/my cat (1).PNG"'],
+)
+def test_image_is_attached_however_its_path_was_dropped(picture, tmp_path, path):
+    path = path.format(tmp_path)
+
+    assert images.attach(f"is /this a cat: {path} {path}", True) == ("is /this a cat:", [picture, picture])
+
+
+@pytest.mark.parametrize(
+    ("text", "sees", "remark"),
+    [
+        ("see ./dog.png", True, "There is no file './dog.png'"),
+        ("see ./my cat (1).PNG", False, "cannot see images"),
+        ("see https://example.com/a.png and/or b.png", True, ""),
+    ],
+)
+def test_path_that_is_not_attached_stays_and_the_user_is_told(picture, capsys, text, sees, remark):
+    assert images.attach(text, sees) == (text, [])
+    said = capsys.readouterr().err
+    assert remark in said and bool(said) == bool(remark)
+
+
+def test_image_over_the_limit_is_refused_unread(picture):
+    with open("big.jpg", "wb") as file:  # noqa: PTH123
+        file.truncate(images.MAX_IMAGE_BYTES + 1)
+
+    with pytest.raises(PannierError, match="100 MB limit"):
+        images.attach("./big.jpg", True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "entry"),
+    [
+        (["hello"], ("hello", True)),
+        (['"""/bye"""'], ("/bye", False)),
+        (['"""', "  a", "", 'b""" '], ("  a\n\nb", False)),
+        (['/set system """be', 'brief"""'], ("/set system be\nbrief", True)),
+    ],
+)
+def test_triple_quotes_join_lines(lines, entry):
+    typed = iter(lines)
+
+    assert read_entry(lambda _: next(typed)) == entry
