@@ -12,7 +12,7 @@ from llama_cpp import mtmd_cpp
 
 from pannier.engine import ggml, native
 from pannier.errors import RunnerError
-from pannier.planner.blame import culprit
+from pannier.planner.blame import cause, culprit
 from pannier.planner.plan import HOST, Files, Placement, Shape
 
 EXPERT_TENSOR = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
@@ -204,11 +204,4 @@ def _failure(what: str, complaints: list[str], placement: Placement) -> RunnerEr
     device_id = culprit(log, placement)
     if device_id or re.search(r"(failed|unable) to allocate|out of memory", log):
         return AllocationError(device_id)
-    return RunnerError(f"llama.cpp cannot load {what}: {cause(complaints)}")
-
-
-def cause(complaints: list[str]) -> str:
-    """The most telling of llama.cpp's complaints, without function names or paths of this machine."""
-    lines = [re.sub(r"^\w+: ", "", line.strip()) for line in complaints if line.strip()]
-    telling = [line for line in lines if re.search(r"error|invalid|failed to init|not divid", line)] or lines[-1:]
-    return re.sub(r"(?<![\w.])/[^'\n]*", "its file", telling[0])[:300] if telling else "it gave no reason"
+    return RunnerError(f"llama.cpp cannot load {what}: {cause(log)}")

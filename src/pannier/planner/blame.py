@@ -1,4 +1,4 @@
-"""Which device a failure in llama.cpp's log belongs to."""
+"""Reading a failure out of llama.cpp's log: on which device, and why."""
 
 import re
 
@@ -23,3 +23,10 @@ def culprit(log: str, placement: Placement) -> str | None:
     ]
     ids = (names.get(name, name) for name in suspects)
     return next((device_id for device_id in ids if device_id in (*placement.device_ids, HOST)), None)
+
+
+def cause(log: str) -> str:
+    """The log's most telling line, without function names or paths of this machine."""
+    lines = [re.sub(r"^(/\S+:\d+|\w+): ", "", line.strip()) for line in log.splitlines() if line.strip()]
+    telling = [line for line in lines if re.search(r"error|invalid|failed|not divid", line)] or lines[-1:]
+    return re.sub(r"(?<![\w.])/[^']*", "its file", telling[0])[:300] if telling else "it gave no reason"

@@ -35,6 +35,7 @@ class Device(Struct, frozen=True):
     kind: Kind = "gpu"
     speed: int = 0  # memory bandwidth in GB/s; 0 where it is unknown
     shares_host: bool = False  # what it holds is taken from the host too
+    reserve_bytes: int = 0  # kept free beside the plan, for the driver or for the runner's own process
     problem: str = ""  # why it has no room, if it could not be probed
 
 

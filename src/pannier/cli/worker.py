@@ -1,0 +1,65 @@
+"""`pannier worker`."""
+
+import ipaddress
+import os
+import socket
+import threading
+
+import click
+
+from pannier.address import split_host
+from pannier.errors import PannierError
+from pannier.settings import Settings
+from pannier.units import format_size, parse_size
+
+
+@click.command()
+@click.option("--listen", default="127.0.0.1:50052", show_default=True, metavar="HOST:PORT", help="Where to listen.")
+@click.option("--memory", type=parse_size, metavar="SIZE", help="Most memory to offer of each device, like 8GiB.")
+@click.option("--allow-unauthenticated", is_flag=True, help="Listen beyond loopback, where anyone can take control.")
+def worker(listen: str, memory: int | None, allow_unauthenticated: bool) -> None:
+    """Offer this machine's devices to a server."""
+    if memory == 0:
+        raise PannierError("--memory is 0; give a size such as 8GiB, or leave it out to offer all that is free")
+    address = _claim(listen, allow_unauthenticated)
+    os.environ["GGML_NO_BACKTRACE"] = "1"
+
+    from pannier.devices import cores, host, workers
+    from pannier.engine.worker import Worker
+
+    offer = Worker(memory, host.free_bytes)
+    offered = ", ".join(f"{format_size(size)} of {name}" for name, size in offer.offered().items())
+    # In a thread, since the native loop never returns to Python to notice Ctrl+C.
+    threads = Settings.from_env().threads or cores.thread_count()
+    server = threading.Thread(target=offer.serve, args=(address, threads), daemon=True)
+    server.start()
+    while server.is_alive() and workers.probe(address.replace("0.0.0.0", "127.0.0.1"))[0].problem:
+        server.join(0.01)
+    try:
+        if server.is_alive():
+            print(f"Offering {offered} at {address}", flush=True)
+        server.join()
+    except KeyboardInterrupt:
+        os._exit(130)  # an orderly exit would unload the library under the running thread
+    raise PannierError(f"the socket at {address} failed; start the worker again")
+
+
+def _claim(listen: str, allow_unauthenticated: bool) -> str:
+    """The address as llama.cpp wants it, once it is known to be allowed and free. Port 0 becomes a free one."""
+    try:
+        name, port = split_host(listen)
+    except ValueError as error:
+        raise PannierError(f"--listen {listen!r}: {error}") from None
+    if port is None or ":" in name:
+        raise PannierError(f"--listen {listen!r}: write an IPv4 address and a port, like 127.0.0.1:50052")
+    try:
+        ip = socket.gethostbyname(name or "0.0.0.0")
+        if not ipaddress.ip_address(ip).is_loopback and not allow_unauthenticated:
+            raise PannierError(
+                f"{ip} is not a loopback address, and anyone who reaches a worker can run code as its user; "
+                "listen on 127.0.0.1 behind an SSH tunnel, or pass --allow-unauthenticated on a network that you trust"
+            )
+        with socket.create_server((ip, port)) as trial:
+            return f"{ip}:{trial.getsockname()[1]}"
+    except (OSError, UnicodeError) as error:
+        raise PannierError(f"cannot listen on {listen}: {error}") from None

@@ -1,0 +1,98 @@
+"""A model's costs for the planner: from the notebook where they are known, and otherwise from a dry run."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from pannier.devices.environment import runner_environment
+from pannier.engine import dry_runs
+from pannier.engine.dry_runs import AskAccepts, AskSurvey, AskTraits, AskUsage, DryRunner, Question
+from pannier.errors import RunnerError
+from pannier.fleet.notebook import Notebook
+from pannier.planner.costs import Survey, Traits, Usage
+from pannier.planner.plan import HOST, Files, Placement, Shape, worker_of
+
+T = TypeVar("T")
+log = logging.getLogger("pannier.fleet")
+
+
+class MeasuredCosts:
+    """The planner's Costs for the length of one search. Leaving the block ends its children.
+
+    Only the GPUs in `reachable` are really touched; stand-ins play every other device.
+    """
+
+    def __init__(self, files: Files, notebook: Notebook, reachable: Collection[str]) -> None:
+        self._files, self._notebook, self._reachable = files, notebook, reachable
+        self._children: dict[tuple[str, ...], DryRunner] = {}  # by the NVIDIA cards that they see
+        self._traits: Traits | None = None
+        self._adapter_bytes = sum(Path(adapter).stat().st_size for adapter in files.adapters)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in self._children.values():
+            child.close()
+        self._notebook.save()
+
+    @property
+    def traits(self) -> Traits:
+        self._traits = self._traits or self._ask(AskTraits(), Traits)
+        return self._traits
+
+    def accepts(self, cache_type: str) -> bool:
+        return self._ask(AskAccepts(cache_type), bool)
+
+    def survey(self, shape: Shape) -> Survey:
+        survey = self._ask(AskSurvey(shape), Survey)
+        layers = (replace(layer, weights=layer.weights + self._adapters(1)) for layer in survey.layers)
+        return replace(survey, layers=tuple(layers))
+
+    def measure(self, placement: Placement, shape: Shape) -> dict[str, Usage]:
+        try:
+            usage = self._usage(placement, shape)
+        except RunnerError as error:
+            if not any(device_id in self._reachable for device_id, _ in placement.layers):
+                raise
+            log.warning("A dry run on the GPU failed, so the plan is made without it: %s", error)
+            self._reachable = ()
+            usage = self._usage(placement, shape)
+        counts = dict(placement.layers)
+        counts[HOST] = self.traits.layer_count - sum(counts.values())
+        return {key: replace(each, weights=each.weights + self._adapters(counts[key])) for key, each in usage.items()}
+
+    def _usage(self, placement: Placement, shape: Shape) -> dict[str, Usage]:
+        names = {device_id: self._name(device_id, index) for index, (device_id, _) in enumerate(placement.layers)}
+        layers = tuple((names[device_id], count) for device_id, count in placement.layers)
+        asked = Placement(layers, host_experts=placement.host_experts)
+        usage = self._ask(AskUsage(asked, shape), dict[str, Usage], asked)
+        return {device_id: usage.get(name, Usage()) for device_id, name in (*names.items(), (HOST, HOST))}
+
+    def _name(self, device_id: str, index: int) -> str:
+        if device_id in self._reachable:
+            return device_id
+        return f"{dry_runs.WORKER_STAND_IN if worker_of(device_id) else dry_runs.CARD_STAND_IN}{index}"
+
+    def _adapters(self, layer_count: int) -> int:
+        """An adapter's tensors go where their layers are."""
+        return self._adapter_bytes * layer_count // self.traits.layer_count
+
+    def _ask(self, question: Question, kind: type[T], placement: Placement = Placement()) -> T:  # noqa: B008
+        key = msgspec.json.encode(question).decode()
+        if (answer := self._notebook.get(key)) is None:
+            answer = self._child(placement).ask(question)
+            self._notebook.put(key, answer)
+        return msgspec.json.decode(answer, type=kind)
+
+    def _child(self, placement: Placement) -> DryRunner:
+        cards = placement.cuda_ids
+        if cards not in self._children:
+            for other in [key for key in self._children if key and cards]:  # each holds a context on its cards
+                self._children.pop(other).close()
+            self._children[cards] = DryRunner(self._files, runner_environment(placement))
+        return self._children[cards]

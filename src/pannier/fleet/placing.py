@@ -1,0 +1,99 @@
+"""The fleet's one door to devices and plans. Every method may block, and may be called from any thread."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from pannier.devices import nvidia, workers
+from pannier.devices.machine import Machine
+from pannier.fleet.costs import MeasuredCosts
+from pannier.fleet.notebook import Notebook, notebook_name
+from pannier.planner import blame, fitting, reserves, search
+from pannier.planner.plan import Device, Files, Plan, Wishes, is_cuda, worker_of
+from pannier.settings import Settings
+
+
+class Placer:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._machine = Machine(settings.workers, settings.ram_bytes)
+        self._open = functools.lru_cache(32)(lambda name: Notebook(settings.cache_dir / "plans" / name))
+        self._gpu_free: dict[str, int] = {}  # by the latest probe, which callers' adjustments do not change
+        self._gpu_free_before: dict[Files, dict[str, int]] = {}  # when each model was last planned
+
+    def probe(self, busy: Collection[str] = ()) -> list[Device]:
+        """Every device as it is now, the host last. Workers in `busy` belong to a runner, and have no room."""
+        devices = self._machine.probe(busy)
+        self._gpu_free = {device.id: device.free_bytes for device in devices if device.kind == "gpu"}
+        return devices
+
+    def plan(self, files: Files, devices: Sequence[Device], wishes: Wishes, min_tokens: int) -> Plan:
+        """The best plan whose pool holds `min_tokens`. If it does not fit, its reasons give the numbers."""
+        if self._gpu_free:
+            self._gpu_free_before[files] = self._gpu_free
+        with self._costs(files) as costs:
+            return search.plan(costs, self._with_reserves(files, devices), self._wishes(wishes), min_tokens)
+
+    def grown(self, files: Files, plan: Plan, devices: Sequence[Device], pool_tokens: int) -> Plan | None:
+        """The same placement with a larger pool, if the old context is freed first. Powers of two need no dry run."""
+        with self._costs(files) as costs:
+            return fitting.grown(costs, plan, self._with_reserves(files, devices), pool_tokens)
+
+    def largest_context(self, files: Files, devices: Sequence[Device], wishes: Wishes) -> int:
+        """The longest request under any placement, up to the trained length. No GPU is touched to find it."""
+        with MeasuredCosts(files, self._notebook(files), reachable=()) as costs:
+            return search.largest_context(costs, self._with_reserves(files, devices), self._wishes(wishes))
+
+    def needs_rehearsal(self, files: Files, plan: Plan) -> bool:
+        """A device's driver takes memory of its own on the first hard steps, unless this plan has been through them."""
+        return bool(plan.placement.device_ids) and self._notebook(files).get(_rehearsal_key(plan)) is None
+
+    def remember_rehearsal(self, files: Files, plan: Plan, pid: int) -> None:
+        """Note what the runner's driver has taken beyond the plan. Call it straight after the rehearsal."""
+        notebook = self._notebook(files)
+        for share in (share for share in plan.shares if is_cuda(share.id)):
+            before = self._gpu_free_before.get(files, {}).get(share.id)
+            extra = reserves.driver_bytes(share, nvidia.held_by(share.id, pid), before, nvidia.free_bytes(share.id))
+            if extra is not None:
+                notebook.put(_driver_key(share.id), b"%d" % max(extra, self._driver_bytes(notebook, share.id) or 0))
+        notebook.put(_rehearsal_key(plan), b"")
+        notebook.save()
+
+    def culprit(self, log_tail: str, plan: Plan) -> str | None:
+        """The device to charge a failure to. Call it once the runner is gone: its workers are asked if they live."""
+        if named := blame.culprit(log_tail, plan.placement):
+            return named
+        used = {device_id: worker for device_id in plan.placement.device_ids if (worker := worker_of(device_id))}
+        silent = (device_id for device_id, (address, _) in used.items() if workers.probe(address)[0].problem)
+        return next(silent, None)
+
+    def _notebook(self, files: Files) -> Notebook:
+        return self._open(notebook_name(files))
+
+    def _costs(self, files: Files) -> MeasuredCosts:
+        reachable = [device_id for device_id, free in self._gpu_free.items() if free >= reserves.DRY_RUN_BYTES]
+        return MeasuredCosts(files, self._notebook(files), reachable)
+
+    def _wishes(self, wishes: Wishes) -> Wishes:
+        return replace(wishes, spread=wishes.spread or self._settings.sched_spread)
+
+    def _with_reserves(self, files: Files, devices: Sequence[Device]) -> list[Device]:
+        notebook, overhead = self._notebook(files), self._settings.gpu_overhead_bytes
+        return [
+            replace(device, reserve_bytes=reserves.reserve(device, self._driver_bytes(notebook, device.id), overhead))
+            for device in devices
+        ]
+
+    @staticmethod
+    def _driver_bytes(notebook: Notebook, device_id: str) -> int | None:
+        noted = notebook.get(_driver_key(device_id))
+        return None if noted is None else int(noted)
+
+
+def _rehearsal_key(plan: Plan) -> str:
+    return f"rehearsed {plan.placement!r} {plan.shape!r}"
+
+
+def _driver_key(device_id: str) -> str:
+    return f"driver {device_id}"

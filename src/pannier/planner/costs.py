@@ -1,0 +1,64 @@
+"""What dry runs tell the planner. No formula for any architecture is ours: every figure here is llama.cpp's."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from pannier.planner.plan import Placement, Shape
+
+
+class Usage(Struct, frozen=True, array_like=True):
+    """Bytes that a model and its context take of one device."""
+
+    weights: int = 0
+    cache: int = 0
+    compute: int = 0
+
+
+class Layer(Struct, frozen=True, array_like=True):
+    """Bytes that move with one layer."""
+
+    weights: int  # without the experts
+    experts: int
+    cache: int
+
+
+class Survey(Struct, frozen=True):
+    """A model wholly on one device, layer by layer."""
+
+    layers: tuple[Layer, ...]  # the output layer last
+    compute: int
+    host: Usage  # what never leaves the host
+
+
+class Projector(Struct, frozen=True):
+    size: int  # weights, and the graph of the largest image
+    image_max_tokens: int  # 0 where the projector fixes the size
+    non_causal: bool  # an image must then be read in one batch
+
+
+class Traits(Struct, frozen=True):
+    """What does not depend on placement or shape."""
+
+    layer_count: int  # the output layer included
+    trained_tokens: int
+    output_row_bytes: int  # of one row of logits or one embedding, on the host
+    costly_slots: bool = False  # each sequence has a recurrent state or a sliding window of its own
+    can_roll_back: bool = False
+    pooling: bool = False
+    projector: Projector | None = None
+
+
+class Costs(Protocol):
+    """One model's measurements. The same question always gets the same answer."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def accepts(self, cache_type: str) -> bool: ...
+
+    def survey(self, shape: Shape) -> Survey: ...
+
+    def measure(self, placement: Placement, shape: Shape) -> dict[str, Usage]:
+        """By device id, the host included and the projector not."""
+        ...

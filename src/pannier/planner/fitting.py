@@ -1,0 +1,102 @@
+"""Whether a given placement and shape fit, and how far its pool could grow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from pannier.planner import shapes
+from pannier.planner.costs import Costs, Usage
+from pannier.planner.plan import HOST, Device, Placement, Plan, Shape, Share
+
+
+@dataclass(frozen=True, slots=True)
+class Fitter:
+    """One model against the devices of one moment, the host last."""
+
+    costs: Costs
+    devices: Sequence[Device]
+
+    def check(self, placement: Placement, shape: Shape) -> Plan:
+        """The plan for exactly this, by a dry run. Its context is only its pool, until `with_context`."""
+        usage = self.costs.measure(placement, shape)
+        used = (*placement.device_ids, HOST)
+        shares = tuple(
+            self._share(device, placement, shape, usage.get(device.id, Usage()))
+            for device in self.devices
+            if device.id in used
+        )
+        fits = min(self.spare(shares).values()) >= 0
+        return Plan(
+            fits, shape.pool_tokens if fits else 0, shape, placement, shares, (), self.costs.traits.trained_tokens
+        )
+
+    def spare(self, shares: Sequence[Share]) -> dict[str, int]:
+        """Bytes left on each device; negative where it is overdrawn. Shared memory is taken from the host too."""
+        shared = {device.id for device in self.devices if device.shares_host}
+        spare = {share.id: share.capacity - share.total for share in shares}
+        spare[HOST] -= sum(share.total for share in shares if share.id in shared)
+        return spare
+
+    def with_context(self, plan: Plan) -> Plan:
+        """Find the largest pool for a plan that fits, from dry runs at powers of two."""
+        traits, pool = self.costs.traits, plan.shape.pool_tokens
+        limit = max(shapes.padded(traits.trained_tokens), shapes.first_pool_limit(traits))
+        if traits.pooling:
+            return plan
+        while pool < limit:
+            larger = shapes.power_above(pool + 1)
+            if not self._resized(plan, larger).fits:
+                return replace(plan, context=min(limit, self._largest_between(plan, pool, larger)))
+            pool = larger
+        return replace(plan, context=max(limit, plan.shape.pool_tokens))
+
+    def _largest_between(self, plan: Plan, fitting: int, too_large: int) -> int:
+        # A sliding window's cache levels off, so the cost may rise as steeply at first as it did before.
+        smaller = max(shapes.POOL_STEP, shapes.power_above(fitting) // 2)
+        spares = {pool: self.spare(self._resized(plan, pool).shares) for pool in (smaller, fitting, too_large)}
+        more = too_large - fitting - shapes.POOL_STEP
+        for low, high in pairwise(spares):
+            for device_id, spare in spares[fitting].items():
+                if (cost := spares[low][device_id] - spares[high][device_id]) > 0:
+                    more = min(more, spare * (high - low) // cost)
+        return fitting + more // shapes.POOL_STEP * shapes.POOL_STEP
+
+    def _resized(self, plan: Plan, pool_tokens: int) -> Plan:
+        return self.check(plan.placement, replace(plan.shape, pool_tokens=pool_tokens))
+
+    def _share(self, device: Device, placement: Placement, shape: Shape, usage: Usage) -> Share:
+        traits, counts = self.costs.traits, dict(placement.layers)
+        on_host = device.id == HOST
+        return Share(
+            device.id,
+            device.name,
+            capacity=device.free_bytes,
+            layers=traits.layer_count - sum(counts.values()) if on_host else counts.get(device.id, 0),
+            weights=usage.weights,
+            cache=usage.cache,
+            compute=usage.compute,
+            projector=traits.projector.size if traits.projector and placement.projector_device == device.id else 0,
+            reserve=device.reserve_bytes + (shape.max_outputs * traits.output_row_bytes if on_host else 0),
+        )
+
+
+def grown(costs: Costs, plan: Plan, devices: Sequence[Device], pool_tokens: int) -> Plan | None:
+    """A loaded plan with a larger pool, if that fits. The devices' free memory is what is left beside the plan."""
+    known = {device.id: device for device in devices}
+    if any(share.id not in known for share in plan.shares):
+        return None
+    shared = sum(share.total for share in plan.shares if known[share.id].shares_host)
+    fitter = Fitter(costs, [_without(known[share.id], share, shared) for share in plan.shares])
+    larger = fitter.check(plan.placement, replace(plan.shape, pool_tokens=shapes.padded(pool_tokens)))
+    return replace(fitter.with_context(larger), reasons=plan.reasons) if larger.fits else None
+
+
+def _without(device: Device, share: Share, shared_bytes: int) -> Device:
+    """The device as it would be if the share were given back."""
+    if device.kind == "worker":  # it serves this runner alone, and cannot be asked meanwhile
+        return replace(device, free_bytes=share.capacity)
+    free = device.free_bytes + share.total + (shared_bytes if device.id == HOST else 0)
+    # Some of the reserve may not have been taken yet, and that part is already counted as free.
+    return replace(device, free_bytes=min(free, max(share.capacity, free - share.reserve)))

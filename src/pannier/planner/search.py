@@ -1,0 +1,181 @@
+"""The planner: measured costs, devices and wishes go in, and a plan with its reasons comes out."""
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from pannier.planner import choice, packing, reasons, shapes
+from pannier.planner.costs import Costs, Survey
+from pannier.planner.fitting import Fitter
+from pannier.planner.plan import HOST, MIB, Device, Placement, Plan, Shape, Wishes
+
+CHEAP_ROLLBACK_BYTES = 256 * MIB  # the most that the host gives for speculation on a recurrent model
+_CORRECTIONS = 8
+
+Packer = Callable[[Survey, dict[str, int]], packing.Packing | None]
+
+
+def plan(costs: Costs, devices: Sequence[Device], wishes: Wishes, min_tokens: int) -> Plan:
+    """The best plan whose pool holds `min_tokens`. If there is none, the nearest, with `fits` false. The host is last."""
+    search = _Search(costs, devices, wishes, min_tokens)
+    found = search.best()
+    if found.fits:
+        found = search.fitter.with_context(search.with_rollback(found))
+    return replace(found, reasons=reasons.explain(found, search.fitter, wishes))
+
+
+def largest_context(costs: Costs, devices: Sequence[Device], wishes: Wishes) -> int:
+    """The longest request that any placement could hold, up to the trained length. 0 if nothing fits."""
+    traits = costs.traits
+    longest = min(traits.trained_tokens, shapes.passage_tokens(traits)) if traits.pooling else traits.trained_tokens
+    if _Search(costs, devices, wishes, longest).on_host().fits:
+        return longest
+    pools = [shapes.POOL_STEP, *shapes.round_pools(0, longest - 1), longest]
+    fitting = bisect.bisect(pools, False, key=lambda pool: not _Search(costs, devices, wishes, pool).best().fits)
+    return min(longest, plan(costs, devices, wishes, pools[fitting - 1]).context) if fitting else 0
+
+
+class _Search:
+    def __init__(self, costs: Costs, devices: Sequence[Device], wishes: Wishes, min_tokens: int) -> None:
+        self.costs, self.traits, self.host = costs, costs.traits, devices[-1]
+        self.fitter = Fitter(costs, devices)
+        self.wishes = replace(wishes, cache_type=_cache_type(costs, wishes))
+        self.devices = choice.ranked(choice.allowed(devices, wishes))
+        wished_layers = -1 if wishes.gpu_layers is None else wishes.gpu_layers
+        self.layer_limit = (
+            min(wished_layers, self.traits.layer_count) if wished_layers >= 0 else self.traits.layer_count
+        )
+        self.least_pool = shapes.padded(wishes.pool_tokens or min_tokens)
+        self.image_max_tokens = self.traits.projector.image_max_tokens if self.traits.projector else 0
+
+    def best(self) -> Plan:
+        useful = min(shapes.USEFUL_POOL, shapes.padded(self.traits.trained_tokens))
+        nearest = None
+        for pool in self._pools(useful, min(useful, shapes.SMALL_POOL), 0) if self.devices else ():
+            nearest = self._wholly(pool) or self._partly(pool) or nearest
+            if nearest and nearest.fits:
+                return nearest
+        on_host = self.on_host()
+        return on_host if on_host.fits else nearest or on_host
+
+    def on_host(self) -> Plan:
+        placement = Placement(image_max_tokens=self.image_max_tokens)
+        for pool in self._pools(max(shapes.SMALL_POOL, shapes.power_above(self.least_pool)), 0):
+            for shape in shapes.ladder(self.traits, self.wishes, pool):
+                if (found := self.fitter.check(placement, shape)).fits:
+                    return found
+        return found
+
+    def with_rollback(self, found: Plan) -> Plan:
+        """Let a recurrent model take drafts back, where that costs little of what is left."""
+        before = self.fitter.spare(found.shares)
+        for tokens in shapes.ROLLBACKS if self.traits.can_roll_back else ():
+            if found.shape.batch_tokens <= found.shape.slots * (tokens + 1):
+                continue
+            candidate = self.fitter.check(found.placement, replace(found.shape, rollback_tokens=tokens))
+            after = self.fitter.spare(candidate.shares)
+            cheap = before[HOST] - after[HOST] <= CHEAP_ROLLBACK_BYTES
+            if cheap and all(4 * after[device_id] >= 3 * spare for device_id, spare in before.items()):
+                return candidate
+        return found
+
+    def _pools(self, *preferred: int) -> list[int]:
+        """The preferred pools, as far as the request leaves a choice."""
+        if self.wishes.pool_tokens or self.traits.pooling:
+            return [self.least_pool]
+        return list(dict.fromkeys(max(pool, self.least_pool) for pool in preferred))
+
+    def _wholly(self, pool: int) -> Plan | None:
+        """Every layer on a device, giving up the least: first a spare device, then slots and batch, then the projector."""
+        for projector_stays in (False, True) if self.traits.projector else (True,):
+            for group, shape in self._attempts(pool):
+                if found := self._on_group(group, shape, projector_stays):
+                    return self._with_larger_pool(group, shape, projector_stays) or found
+        return None
+
+    def _attempts(self, pool: int) -> Iterator[tuple[list[Device], Shape]]:
+        ladder = shapes.ladder(self.traits, self.wishes, pool)
+        comfortable = [shape for shape in ladder if shapes.is_comfortable(shape, ladder[0])]
+        for group in choice.groups(self.devices, spread=self.wishes.spread):
+            yield from ((group, shape) for shape in comfortable)
+        for shape in ladder[len(comfortable) :]:
+            yield from ((group, shape) for group in choice.groups(self.devices, spread=self.wishes.spread))
+
+    def _with_larger_pool(self, group: list[Device], shape: Shape, projector_stays: bool) -> Plan | None:
+        limit = max(shapes.first_pool_limit(self.traits), shapes.power_above(shape.pool_tokens))
+        fixed = self.wishes.pool_tokens or self.traits.pooling
+        larger = [] if fixed else shapes.round_pools(shape.pool_tokens, limit)
+        for pool in reversed(larger):
+            if found := self._on_group(group, replace(shape, pool_tokens=pool), projector_stays):
+                return found
+        return None
+
+    def _on_group(self, group: list[Device], shape: Shape, projector_stays: bool) -> Plan | None:
+        # Filling the fastest first gains nothing among equals, and even filling leaves the pool room to grow.
+        even = self.wishes.spread or len({choice.pace(device) for device in group}) == 1
+
+        def pack(survey: Survey, rooms: dict[str, int]) -> packing.Packing | None:
+            return packing.whole(survey, rooms, self.layer_limit, even=even)
+
+        holders = [HOST] if projector_stays else [each.id for each in sorted(group, key=choice.room, reverse=True)]
+        for holder in holders:
+            if (found := self._confirmed(pack, group, shape, holder)) and found.fits:
+                return found
+        return None
+
+    def _partly(self, pool: int) -> Plan | None:
+        """As much as fits on the devices. A leaner shape is taken only if it moves more there, or spares the host."""
+
+        def pack(survey: Survey, rooms: dict[str, int]) -> packing.Packing | None:
+            packed = packing.most(survey, rooms, self.layer_limit)
+            return packed if packed.layer_count else None
+
+        def merit(shape: Shape) -> tuple[int, int]:
+            survey = self.costs.survey(shape)
+            packed = packing.most(survey, self._rooms(self.devices, survey, HOST), self.layer_limit)
+            return -packed.layer_count, packed.host_experts
+
+        found = None
+        for shape in sorted(shapes.ladder(self.traits, self.wishes, pool), key=merit):
+            found = self._confirmed(pack, self.devices, shape, HOST) or found
+            if found and found.fits:
+                break
+        return found
+
+    def _confirmed(self, pack: Packer, group: Sequence[Device], shape: Shape, projector_device: str) -> Plan | None:
+        """Pack, dry-run the result, and pack again with less room on any device that the run overdrew."""
+        survey = self.costs.survey(shape)
+        rooms = self._rooms(group, survey, projector_device)
+        for _ in range(_CORRECTIONS):
+            if rooms.get(projector_device, 0) < 0 or not (packed := pack(survey, rooms)):
+                return None
+            layers = tuple(reversed(packed.counts.items()))
+            found = self.fitter.check(
+                Placement(layers, projector_device, self.image_max_tokens, packed.host_experts), shape
+            )
+            spare = self.fitter.spare(found.shares)
+            if not (overdrawn := [device_id for device_id in packed.used if spare[device_id] < 0]):
+                return found
+            rooms |= {device_id: packed.used[device_id] + spare[device_id] for device_id in overdrawn}
+        return None
+
+    def _rooms(self, group: Sequence[Device], survey: Survey, projector_device: str) -> dict[str, int]:
+        host_room = choice.room(self.host) - survey.host.weights - survey.host.compute
+        rooms = {
+            device.id: min(choice.room(device), host_room - device.reserve_bytes)
+            if device.shares_host
+            else choice.room(device)
+            for device in group
+        }
+        if self.traits.projector and projector_device != HOST:
+            rooms[projector_device] -= self.traits.projector.size
+        return rooms
+
+
+def _cache_type(costs: Costs, wishes: Wishes) -> str:
+    """A quantised cache needs flash attention, and heads that are a whole number of its blocks."""
+    wished = wishes.cache_type or "f16"
+    if wished == "f16" or costs.traits.pooling or ("q" in wished and wishes.flash_attention is False):
+        return "f16"
+    return wished if costs.accepts(wished) else "f16"
