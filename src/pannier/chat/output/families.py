@@ -150,6 +150,7 @@ FAMILIES = {
     "mistral-v3": Family(("[TOOL_CALLS]",), _json_list("[TOOL_CALLS]")),
     "granite-3": Family(("<|tool_call|>",), _json_list("<|tool_call|>"), framing=("<response>", "</response>")),
     "nemotron-2": Family(("<TOOLCALL>",), _json_list("<TOOLCALL>", "</TOOLCALL>")),
+    "apriel": Family(("<tool_calls>[",), _json_list("<tool_calls>", "</tool_calls>")),
     "cohere": Family(
         ("<|START_ACTION|>",),
         _json_list("<|START_ACTION|>", "<|END_ACTION|>", ("tool_name", "parameters")),

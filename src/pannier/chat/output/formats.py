@@ -12,7 +12,7 @@ __all__ = ["PLAIN", "Format", "choose"]
 
 PLAIN = Format()
 
-_SWITCH = re.compile(r"enable_thinking|\.Think\b|\.IsThinkSet|\b(if|and|not|set) thinking\b")
+_SWITCH = re.compile(r"enable_thinking|\.Think\b|\.IsThinkSet|\b(if|elif|and|not|set) thinking\b")
 
 
 @lru_cache(maxsize=64)

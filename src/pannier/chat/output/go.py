@@ -10,7 +10,7 @@ _NAME, _ARGUMENTS = "\0n", "\0a"
 _LONGEST_CALL = 1000
 _ENVELOPE = re.compile(
     rf'(?P<before>[^{{\0]*?)(?P<list>\[\s*)?,?\s*\{{[^\0]*?"(?P<name>\w+)":\s*"?{_NAME}'
-    rf'[^\0]*?"(?P<arguments>\w+)":\s*{_ARGUMENTS}[^\0]*\}}[\s,]*\]?(?P<after>[^\0]*)'
+    rf'[^\0]*?"(?P<arguments>\w+)":\s*{_ARGUMENTS}[^\0]*\}},?(\s*\])?(?P<after>[^\0]*)'
 )
 _NAMED = re.compile(rf"(?P<before>[^\0]*[^\0\s][^\0]*){_NAME}(?P<middle>[^\0]*){_ARGUMENTS}(?P<after>[^\0]*)")
 
@@ -42,8 +42,8 @@ def calls(template: str) -> Calls | None:
         text = _printed(block)[:_LONGEST_CALL]
         if found := _ENVELOPE.fullmatch(text):
             envelope = Envelope(found["name"], found["arguments"], listed=bool(found["list"]))
-            marker = (found["before"].strip(),) if found["before"].strip() else ()
-            return Calls((*marker, envelope, Maybe(found["after"].strip())))
+            marker = (found["before"].lstrip(),) if found["before"].strip() else ()
+            return Calls((*marker, envelope, Maybe(found["after"].rstrip())))
         if found := _NAMED.fullmatch(text):
             return Calls((found["before"].lstrip(), Name(), found["middle"], Object(), Maybe(found["after"].rstrip())))
     return None

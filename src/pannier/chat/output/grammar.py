@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from pannier.chat.output.kinds import Schema
 from pannier.chat.output.rules import SPACE, Rules, literal, without
-from pannier.chat.output.schemas import compile_error, prepare
+from pannier.chat.output.schemas import compile_error, outline, prepare
 from pannier.chat.output.syntax import Calls, Format, Thinking
 from pannier.chat.request import Tool, ToolChoice
 from pannier.errors import InvalidRequestError
@@ -88,7 +88,7 @@ def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> 
         if choice.mode != "required":
             answers.append(f"{literal(format.answer_open)} {rules.json(schema, schema)}")
     if format.calls and tools and choice.mode != "none":
-        tools = {name: _arguments(name, parameters) for name, parameters in tools.items()}
+        tools = {name: _arguments(name, parameters, choice) for name, parameters in tools.items()}
         if schema is None and choice.mode == "auto":
             answers.append(_text_and_at_most_one_call(rules, format.calls, tools))
         else:
@@ -104,12 +104,18 @@ def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> 
     return lark
 
 
-def _arguments(name: str, parameters: Schema) -> Schema:
+def _arguments(name: str, parameters: Schema, choice: ToolChoice) -> Schema:
     if parameters.get("type", "object") != "object":
         raise InvalidRequestError(f'the parameters of tool "{name}" must have the type "object"; wrap them in one')
     if not parameters.get("properties") and set(parameters) <= {"type", "properties"}:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    return prepare(parameters | {"type": "object"}, f'the schema of tool "{name}"', strict=False)
+    parameters, subject = parameters | {"type": "object"}, f'the schema of tool "{name}"'
+    try:
+        return prepare(parameters, subject, strict=False)
+    except InvalidRequestError:
+        if choice.mode == "required":
+            raise
+        return prepare(outline(parameters), subject, strict=False)  # the request did not ask for exact arguments
 
 
 def _call_markers(format: Format, syntax: Calls) -> list[str]:

@@ -1,6 +1,8 @@
 """Which JSON types a tool's schema allows for an argument, and reading an argument as one of them."""
 
+from functools import reduce
 from typing import Any
+from urllib.parse import unquote
 
 from pannier.chat.output.stream import MalformedError
 from pannier.chat.output.values import parse_value
@@ -8,7 +10,6 @@ from pannier.chat.output.values import parse_value
 Schema = dict[str, Any]
 
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_IMPLIED = {"properties": "object", "items": "array"}
 _MOST_STEPS = 1000  # references may form a cycle
 
 
@@ -27,8 +28,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         node = node if isinstance(node, dict) else {}
         alternatives = _split(node, root)
         if alternatives is None:
-            implied = {"type": kind for keyword, kind in _IMPLIED.items() if keyword in node}
-            found.append(implied | node)
+            found.append(node)
         else:
             pending.extend(reversed(alternatives))
     return found
@@ -36,8 +36,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
 
 def _split(node: Schema, root: Schema) -> list[Schema] | None:
     def merged(keyword: str, *others: Any) -> Schema:
-        parts = [{key: value for key, value in node.items() if key != keyword}, *others]
-        return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+        return reduce(_merge, others, {key: value for key, value in node.items() if key != keyword})
 
     match node:
         case {"$ref": str(pointer)}:
@@ -55,13 +54,28 @@ def _split(node: Schema, root: Schema) -> list[Schema] | None:
             return [node | {"type": kind, "enum": [v for v in values if kind_of(v) == kind]} for kind in kinds]
         case {"const": value}:
             return [merged("const", {"enum": [value]})]
+        case {"properties": _} | {"items": _} if "type" not in node:
+            return [node | {"type": "object" if "properties" in node else "array"}]
     return None
+
+
+def _merge(schema: Schema, other: Any) -> Schema:
+    both = schema | other if isinstance(other, dict) else schema
+    match schema, other:
+        case {"properties": dict(ours)}, {"properties": dict(theirs)}:
+            shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
+            both["properties"] = ours | theirs | shared
+    match schema, other:
+        case {"required": list(these)}, {"required": list(those)}:
+            both["required"] = these + those
+    return both
 
 
 def _resolve(pointer: str, root: Schema) -> Any:
     node: Any = root
-    for step in pointer.split("/")[1:]:
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    for step in unquote(pointer).split("/")[1:]:
+        children = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
+        node = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
     return node
 
 

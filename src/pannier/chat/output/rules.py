@@ -7,16 +7,19 @@ always one terminal.
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from pannier.chat.output.kinds import Schema, branches
 from pannier.chat.output.schemas import directive
 from pannier.chat.output.syntax import Calls, Envelope, Filler, Maybe, Name, Object, Part, PythonList, Tagged
+from pannier.errors import InvalidRequestError
 
 SPACE = r"/[ \n]{1,4}/?"
 
 _ANYTHING = "/(?s:.*)/"
-_DEEPEST = 6  # below this, Gemma's notation gives way to JSON, which also ends a recursive schema
+_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_-]*/"
+_LARGEST = 8_000_000  # characters: references can make a small schema expand without bound
+_MOST_PROPERTIES = 250  # each is a level of recursion in llguidance
+_DEEPEST = 5  # below this, Gemma's notation gives way to JSON, which also ends a recursive schema
 _WORD = re.compile(r"[\w-]+")
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 
@@ -30,17 +33,12 @@ def without(markers: Iterable[str]) -> str:
     return " & ".join([_ANYTHING, *(f"~({_ANYTHING} {literal(marker)} {_ANYTHING})" for marker in markers)])
 
 
-def _regex(pattern: str) -> str:
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(pattern, 'dw')}/"
-
-
 class Rules:
     """A grammar in the making. Methods return an expression, and add the rules that it names."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
+        self._written = 0
 
     def rule(self, *alternatives: str) -> str:
         return self._name("r", " | ".join(alternative.strip() or '""' for alternative in alternatives))
@@ -49,6 +47,9 @@ class Rules:
         return self._name("T", expression)
 
     def _name(self, prefix: str, expression: str) -> str:
+        self._written += len(expression)
+        if self._written > _LARGEST:
+            raise InvalidRequestError(f"the schemas expand to a grammar of over {_LARGEST:,} characters; simplify them")
         return self._names.setdefault((prefix, expression), f"{prefix}{len(self._names)}")
 
     def lark(self, start: str) -> str:
@@ -101,47 +102,58 @@ class Rules:
         return f'{literal(head)} {self.json(parameters, parameters)} "}}"'
 
     def _python_call(self, name: str, parameters: Schema) -> str:
-        def pair(key: str, schema: Any) -> str:
-            return f"{literal(_key(key) + '=')} {self._json_value(schema, parameters)}"
+        def pair(key: str, schema: Schema) -> str:
+            return f'{key} "=" {self.json(schema, parameters)}'
 
-        shapes = [self._fields(shape, pair, '", "') for shape in branches(parameters, parameters)]
+        shapes = [self._fields(shape, _bare, pair, '", "') for shape in branches(parameters, parameters)]
         return f'{literal(name + "(")} {self.rule(*shapes)} ")"'
 
-    def _json_value(self, schema: Any, root: Schema) -> str:
-        return self.json(schema if isinstance(schema, dict) else {}, root)
-
-    def _fields(self, shape: Schema, pair: Callable[[str, Any], str], comma: str) -> str:
-        """An object's properties in their order, each present if required."""
+    def _fields(
+        self, shape: Schema, spell: Callable[[str], str], pair: Callable[[str, Schema], str], comma: str
+    ) -> str:
+        """An object's properties in their order, each present if required; or any keys, if it lists none."""
         required = shape.get("required", [])
+        others = shape.get("additionalProperties", True)
         properties = shape.get("properties", {})
-        properties = properties | {key: shape.get("additionalProperties") for key in required if key not in properties}
+        properties = properties | {key: others for key in required if key not in properties}
+        if len(properties) > _MOST_PROPERTIES:
+            raise InvalidRequestError(
+                f"a tool has {len(properties)} parameters, and at most {_MOST_PROPERTIES} can be enforced; group them"
+            )
+        if not properties and others is not False:
+            item = self.rule(pair(_ANY_KEY, _as_object(others)))
+            return f"({item} ({comma} {item})*)?"
         first = later = ""  # what follows if no property was written yet, and if one was
         for key, schema in reversed(properties.items()):
-            if schema is False:
-                continue
-            item = self.rule(pair(key, schema))
-            first = self.rule(f"{item} {later}", *([] if key in required else [first]))
-            later = self.rule(f"({comma} {item}){'' if key in required else '?'} {later}")
+            if schema is not False:
+                item = self.rule(pair(spell(key), _as_object(schema)))
+                first = self.rule(f"{item} {later}", *([] if key in required else [first]))
+                later = self.rule(f"({comma} {item}){'' if key in required else '?'} {later}")
         return first
 
     def _tagged(self, syntax: Tagged, parameters: Schema) -> str:
-        def pair(key: str, schema: Any) -> str:
-            values = [self._tagged_value(syntax, option, parameters) for option in branches(schema, parameters)]
-            return f"{literal(syntax.key_open + key + syntax.key_close)} {self.rule(*values)} {literal(syntax.gap)}"
+        def pair(key: str, schema: Schema) -> str:
+            value = self.rule(
+                *(self._tagged_value(syntax, one, schema, parameters) for one in branches(schema, parameters))
+            )
+            return f"{literal(syntax.key_open)} {key} {literal(syntax.key_close)} {value} {literal(syntax.gap)}"
 
-        shapes = [self._fields(shape, pair, "") for shape in branches(parameters, parameters)]
+        shapes = [self._fields(shape, literal, pair, "") for shape in branches(parameters, parameters)]
         return f"{self.rule(*shapes)} {literal(syntax.end)}"
 
-    def _tagged_value(self, syntax: Tagged, schema: Schema, root: Schema) -> str:
+    def _tagged_value(self, syntax: Tagged, option: Schema, schema: Schema, root: Schema) -> str:
         labels = dict(syntax.labels)
-        kind = schema.get("type", "string")
+        kind = option.get("type", "string")
         opening = literal(labels.get(kind, labels.get("", "")) + syntax.value_open + syntax.padding)
         closing = syntax.padding + syntax.value_close
         if kind != "string":
-            return f"{opening} {self.json(schema, root)} {literal(closing)}"
-        # The padding's newline could also complete a slip.
-        forbidden = (syntax.value_close, *(slip.lstrip() for slip in syntax.slips))
-        return f"{opening} {self._raw_string(schema, closing, forbidden)}"
+            return f"{opening} {self._branch(option, schema, root)} {literal(closing)}"
+        forbidden = (syntax.value_close, *(slip.lstrip() for slip in syntax.slips))  # the padding may supply a newline
+        return f"{opening} {self._raw_string(option, closing, forbidden)}"
+
+    def _branch(self, option: Schema, schema: Schema, root: Schema) -> str:
+        """JSON for one of a schema's branches. A branch is only an outline of it, so both must hold."""
+        return self.json(schema if option is schema else {"allOf": [schema, option]}, root)
 
     def _raw_string(self, schema: Schema, closing: str, forbidden: Sequence[str]) -> str:
         conditions = [without(forbidden)]
@@ -150,28 +162,28 @@ class Rules:
         if "minLength" in schema or "maxLength" in schema:
             conditions.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
         if "pattern" in schema:
-            pattern = schema["pattern"]
-            conditions.append(_regex(pattern.removeprefix("^").removesuffix("$")))
+            conditions.append(_search(schema["pattern"]))
         text = self.terminal(" & ".join(f"({condition})" for condition in conditions))
         return self.terminal(f"{text} {literal(closing)}")
 
-    def _quoted_value(self, schema: Any, root: Schema, quote: str, depth: int) -> str:
-        """A value in Gemma's notation; or as JSON, which the parser reads too, where only that holds it to its schema."""
+    def _quoted_value(self, schema: Schema, root: Schema, quote: str, depth: int) -> str:
+        """A value in Gemma's notation; or in JSON, which the parser reads too, where its schema needs that."""
 
-        def inner(child: Any) -> str:
+        def inner(child: Schema) -> str:
             return self._quoted_value(child, root, quote, depth + 1)
 
         def one(option: Schema) -> str:
-            kind = option.get("type") if depth < _DEEPEST else None
+            kind = option.get("type", "string") if depth < _DEEPEST else None
             if kind == "string" and "format" not in option:
                 return f"{literal(quote)} {self._raw_string(option, quote, [quote])}"
             if kind == "array" and set(option) == {"type", "items"} and isinstance(option["items"], dict):
                 item = inner(option["items"])
                 return f'"[" ({item} ("," {item})*)? "]"'
-            if kind == "object" and "properties" in option and set(option) <= _PLAIN_OBJECT:
-                fields = self._fields(option, lambda key, child: f"{literal(_key(key) + ':')} {inner(child)}", '","')
+            if kind == "object" and option.get("properties") and set(option) <= _PLAIN_OBJECT:
+                ordered = option | {"properties": dict(sorted(option["properties"].items()))}  # as Gemma was taught
+                fields = self._fields(ordered, _bare, lambda key, child: f'{key} ":" {inner(child)}', '","')
                 return f'"{{" {fields} "}}"'
-            return self.json(option, root)
+            return self._branch(option, schema, root)
 
         return self.rule(*map(one, branches(schema, root)))
 
@@ -190,5 +202,23 @@ def _is_list(part: Part) -> bool:
     return isinstance(part, PythonList) or (isinstance(part, Envelope) and part.listed)
 
 
-def _key(key: str) -> str:
-    return key if _WORD.fullmatch(key) else json.dumps(key, ensure_ascii=False)
+def _bare(key: str) -> str:
+    return literal(key if _WORD.fullmatch(key) else json.dumps(key, ensure_ascii=False))
+
+
+def _as_object(schema: Schema | bool) -> Schema:
+    return schema if isinstance(schema, dict) else {}
+
+
+def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def _search(pattern: str) -> str:
+    """Return the terminal for text in which a schema's pattern is found: it is not anchored unless it says so."""
+    start = "" if pattern.startswith("^") else "(?s:.*)"
+    end = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else "(?s:.*)"
+    body = pattern[0 if start else 1 : None if end else -1].replace("$|^", "|")
+    return _regex(f"{start}(?:{body}){end}")

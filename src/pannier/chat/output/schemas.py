@@ -4,11 +4,15 @@ import json
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from pannier.chat.output.kinds import Schema
 from pannier.errors import InvalidRequestError
 
-_DEEPEST = 64
+# llguidance compiles by recursion, and a deeper schema could overflow its stack and end the process.
+_DEEPEST = 100  # steps in a JSON pointer
+_DEEPEST_BY_REFERENCE = 1500
+_MOST_PARTS = 5000
 _MOST_PROBES = 200
 
 # Room for indented JSON, but no endless run of blanks for a weak model to lose itself in.
@@ -17,16 +21,22 @@ _OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n{1,2}[ \t]{0,24}"}}
 _DEFINITIONS = ("$defs", "definitions")
 _MAPS = {*_DEFINITIONS, "properties", "patternProperties"}
 _SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
-_RULES = set(
-    ["$ref", "$id", "$anchor", "type", "enum", "const", "required", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "pattern", "format", "minItems", "maxItems", "minProperties", "maxProperties"]
-)
+_RULES = {
+    "$ref", "type", "enum", "const", "required", "minimum", "maximum", "exclusiveMinimum",
+    "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "pattern", "format", "minItems", "maxItems",
+    "minProperties", "maxProperties",
+}  # fmt: skip
 # Dropping $schema matters: under an old draft, llguidance passes over newer keywords without a word.
-_NOTES = set(
-    ["$schema", "$comment", "id", "title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly", "nullable", "discriminator", "contentEncoding", "contentMediaType", "propertyOrdering", "strict"]
-)
-_UNSUPPORTED = set(
-    ["uniqueItems", "not", "if", "then", "else", "contains", "minContains", "maxContains", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"]
-)
+_NOTES = {
+    "$schema", "$comment", "$id", "id", "$anchor", "title", "description", "default", "example", "examples",
+    "deprecated", "readOnly", "writeOnly", "nullable", "discriminator", "contentEncoding", "contentMediaType",
+    "propertyOrdering", "strict",
+}  # fmt: skip
+_UNSUPPORTED = {
+    "uniqueItems", "not", "if", "then", "else", "contains", "minContains", "maxContains", "propertyNames",
+    "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties",
+    "$dynamicRef", "$recursiveRef",
+}  # fmt: skip
 _ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 
 
@@ -38,10 +48,11 @@ def prepare(schema: Schema, subject: str, *, strict: bool) -> Schema:
     prepared: Schema = json.loads(json.dumps(schema))
     nodes = []
     for path, node in _walk(prepared, "#"):
-        if path.count("/") > 2 * _DEEPEST:
-            raise InvalidRequestError(f"{subject} is nested more than {_DEEPEST} levels deep; flatten it with $ref")
+        if path.count("/") > _DEEPEST:
+            raise InvalidRequestError(f"{subject} is nested more than {_DEEPEST} levels deep; flatten it")
         _drop_notes(node, f"{subject} cannot be enforced at {path}", strict)
         nodes.append((path, node))
+    _check_size(nodes, subject)
     if not any(_combines(node) for _, node in nodes):
         for _, node in nodes:
             _close(node)
@@ -49,6 +60,17 @@ def prepare(schema: Schema, subject: str, *, strict: bool) -> Schema:
         path = _locate(prepared, nodes, problem)
         raise InvalidRequestError(f"{subject} cannot be compiled at {path}: {problem}; correct or simplify that part")
     return prepared
+
+
+def outline(schema: Schema) -> Schema:
+    """Return only the names, types and choices of a schema."""
+    outlined: Schema = json.loads(json.dumps(schema))
+    for _, node in _walk(outlined, "#"):
+        if "oneOf" in node:
+            node["anyOf"] = node.pop("oneOf")
+        for keyword in node.keys() - _MAPS - _SCHEMAS - {"$ref", "type", "enum", "const", "required"}:
+            del node[keyword]
+    return outlined
 
 
 def directive(schema: Schema, root: Schema) -> str:
@@ -84,7 +106,26 @@ def _walk(node: Any, path: str) -> Iterator[tuple[str, Schema]]:
                 yield from _walk(value, f"{path}/{keyword}")
             elif keyword in _MAPS and isinstance(value, dict):
                 for name, child in value.items():
-                    yield from _walk(child, f"{path}/{keyword}/{name}")
+                    yield from _walk(child, f"{path}/{keyword}/{name.replace('~', '~0').replace('/', '~1')}")
+
+
+def _check_size(nodes: list[tuple[str, Schema]], subject: str) -> None:
+    if len(nodes) > _MOST_PARTS:
+        raise InvalidRequestError(f"{subject} has {len(nodes):,} parts, and the limit is {_MOST_PARTS:,}; shorten it")
+    paths = {path for path, _ in nodes}
+    depths: dict[str, int] = {}  # no chain of references enters a target twice
+    for path, node in nodes:
+        if target := str(node.get("$ref", "")):
+            depths[target] = max(depths.get(target, 0), path.count("/"))
+            if unquote(target) not in paths:
+                raise InvalidRequestError(
+                    f"{subject} refers at {path} to {target}, which is not a part of it; define that under $defs"
+                )
+    if sum(depths.values()) > _DEEPEST_BY_REFERENCE:
+        raise InvalidRequestError(
+            f"{subject} has {len(depths):,} references that could nest {sum(depths.values()):,} levels deep, "
+            f"and the limit is {_DEEPEST_BY_REFERENCE:,}; use fewer"
+        )
 
 
 def _drop_notes(node: Schema, where: str, strict: bool) -> None:
@@ -123,6 +164,7 @@ def _locate(root: Schema, nodes: list[tuple[str, Schema]], problem: str) -> str:
     definitions = {keyword: root[keyword] for keyword in _DEFINITIONS if keyword in root}
     suspects = sorted(nodes[:_MOST_PROBES], key=lambda entry: ("$ref" in entry[1], -entry[0].count("/")))
     for path, node in suspects:
-        if node is not root and compile_error(f"start: %json {json.dumps(definitions | node)}") == problem:
+        own = compile_error(f"start: %json {json.dumps(definitions | node)}")
+        if own == problem or (own.startswith("Unsatisfiable") and problem.startswith("Unsatisfiable")):
             return path
     return "#"

@@ -14,7 +14,7 @@ _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"""[^:=,(){}\[\]<"'\n]*""")
 _UNESCAPED = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _ESCAPE = re.compile(r"""(\\[\\'"abfnrtvxuU\n])|\\""")
-_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 
 
 def parse_value(text: str) -> Any:
@@ -95,8 +95,8 @@ def _unescape(body: str, mark: str) -> str:
 
 
 def _scalar(word: str) -> Any:
-    if word.lower() in _CONSTANTS:
-        return _CONSTANTS[word.lower()]
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
     try:
         number = json.loads(word)
     except ValueError as error:
