@@ -15,17 +15,37 @@ from pannier.cli.client import Json
 from pannier.cli.terminal import printable
 
 
-class _Steps(Progress):
+class Steps(Progress):
     """A line per step: a bar where it has a size, and a spinner on the one in hand."""
 
-    spinner = Spinner("dots")
+    def __init__(self) -> None:
+        self._spinner = Spinner("dots")
+        self._by_status: dict[str, TaskID] = {}
+        self._in_hand: TaskID | None = None
+        super().__init__(console=Console(stderr=True), redirect_stdout=False)
+
+    def report(self, update: Json) -> None:
+        status, total, completed = update.get("status", ""), update.get("total"), update.get("completed", 0)
+        if status not in self._by_status:
+            # Starting at `completed` keeps the old part of a resumed download out of its rate.
+            self._by_status[status] = self.add_task(printable(status), total=total, completed=completed)
+        self._in_hand = self._by_status[status]
+        self.update(self._in_hand, total=total, completed=completed)
+
+    def stop(self) -> None:
+        self._in_hand = None
+        if self.tasks:
+            super().stop()
+        else:
+            self.live.transient = True  # it leaves no empty line
+            self.live.stop()
 
     def get_renderables(self) -> Iterable[RenderableType]:
         for task in self.tasks:
             if task.total:
                 yield _bar(task)
-            elif task.stop_time is None:
-                yield Text.assemble(f"{task.description} ", str(self.spinner.render(self.get_time())))
+            elif task.id == self._in_hand:
+                yield Text(f"{task.description} {self._spinner.render(self.get_time())}")
             else:
                 yield Text(task.description)
 
@@ -43,27 +63,6 @@ def _bar(task: Task) -> Table:
     label = Text(f"{task.description}: {int(task.percentage):3d}%")
     line.add_row(label, ProgressBar(task.total, task.completed), figures)
     return line
-
-
-def draw(updates: Iterable[Json]) -> None:
-    tasks: dict[str, TaskID] = {}
-    with _Steps(console=Console(stderr=True), redirect_stdout=False) as steps:
-        try:
-            for update in updates:
-                status, figures = update.get("status", ""), (update.get("total"), update.get("completed", 0))
-                if status not in tasks:
-                    _stop_all(steps)
-                    # Starting at `completed` keeps the part of a resumed download out of its rate.
-                    tasks[status] = steps.add_task(printable(status), total=figures[0], completed=figures[1])
-                steps.update(tasks[status], total=figures[0], completed=figures[1])
-        finally:
-            _stop_all(steps)
-
-
-def _stop_all(steps: Progress) -> None:
-    for task in steps.tasks:
-        if not task.total:
-            steps.stop_task(task.id)
 
 
 def spinning() -> Live:

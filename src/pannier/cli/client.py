@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib import request
+from urllib.error import URLError
 
 from pannier import __version__
 from pannier.address import Address
@@ -86,9 +87,9 @@ class Client:
             with self._opener.open(message, timeout=timeout_s) as response:
                 yield response
         except (OSError, HTTPException) as error:
-            raise self._explain(error.__context__ if isinstance(error, request.URLError) else error, error) from None
+            raise self._explain(error.reason if isinstance(error, URLError) else error) from None
 
-    def _explain(self, cause: BaseException | None, error: Exception) -> PannierError:
+    def _explain(self, cause: BaseException | str) -> PannierError:
         if isinstance(cause, ssl.SSLCertVerificationError):
             return PannierError(
                 f"the certificate of {self.url} is not trusted ({cause.verify_message}); "
@@ -97,7 +98,7 @@ class Client:
         if isinstance(cause, OSError) and cause.errno in _NOBODY_LISTENS:
             return NoServerError(f"no server is listening at {self.url}; run `pannier serve` there or set OLLAMA_HOST")
         return PannierError(
-            f"the connection to {self.url} failed ({cause or error}); "
+            f"the connection to {self.url} failed ({cause}); "
             "check that the server runs, and the scheme and port in OLLAMA_HOST"
         )
 

@@ -25,7 +25,7 @@ _COMMANDS = {
     "plan": "plan:plan",
     "worker": "worker:worker",
     "doctor": "doctor:doctor",
-    "completion": "main:completion",
+    "completion": "completion:completion",
     "help": "main:show_help",
 }
 _ALIASES = {"start": "serve", "ls": "list"}
@@ -71,15 +71,6 @@ def _print_version() -> None:
     else:
         if served != __version__:
             note(f"Warning: the server's version is {served}" if served else not_pannier(client))
-
-
-@click.command()
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-def completion(shell: str) -> None:
-    """Print a script that makes a shell complete commands and models."""
-    from click.shell_completion import shell_complete
-
-    shell_complete(pannier, {}, "pannier", "_PANNIER_COMPLETE", f"{shell}_source")
 
 
 @click.command()

@@ -2,20 +2,18 @@
 
 import os
 import secrets
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from pannier.address import Address
 from pannier.cli.client import Client
 from pannier.errors import PannierError
+from pannier.lifeline import exit_when_input_closes
 from pannier.settings import Settings
 
 _GRACE_S = 5
@@ -45,17 +43,22 @@ def private_server() -> Iterator[Client]:
             start_new_session=True,
         ) as child,
     ):
-        yield _when_ready(child, key, log)
+        try:
+            yield _when_ready(child, key, log)
+        finally:
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):  # leaving the block closes its stdin, which ends it at once
+                child.wait(_GRACE_S)
 
 
 def _when_ready(child: subprocess.Popen[bytes], key: str, log: IO[bytes]) -> Client:
-    assert child.stdin and child.stdout
+    assert child.stdout
     try:
         client = Client(Address(port=int(child.stdout.readline())), key)
         client.pannier_version(timeout_s=None)  # it waits in the listener's backlog until the server is up
     except (ValueError, PannierError):
-        child.stdin.close()
-        child.wait()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_S)
         log.seek(0)
         cause = log.read().decode(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
         raise PannierError(f"the private server did not start: {cause or 'run `pannier serve` to see why'}") from None
@@ -66,12 +69,5 @@ def listen_for_parent() -> socket.socket:
     """In the child: bind a free port, tell the parent which, and end with the parent."""
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    exit_when_input_closes()
     return listener
-
-
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_GRACE_S)
-    os._exit(1)

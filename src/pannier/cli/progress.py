@@ -7,19 +7,33 @@ from contextlib import contextmanager
 from pannier.cli.client import Json
 from pannier.cli.terminal import note, printable, takes_escapes
 
+Report = Callable[[Json], None]
+
 
 def follow(updates: Iterable[Json]) -> None:
-    """Show a stream of `{status, total?, completed?}` to its end."""
-    if takes_escapes(sys.stderr):
-        from pannier.cli.bars import draw  # rich is slow to import
+    """Show a stream of updates to its end."""
+    with reporting() as report:
+        for update in updates:
+            report(update)
 
-        draw(updates)
+
+@contextmanager
+def reporting() -> Iterator[Report]:
+    """Yield a function that shows a `{status, total?, completed?}`."""
+    if takes_escapes(sys.stderr):
+        from pannier.cli.bars import Steps  # rich is slow to import
+
+        with Steps() as steps:
+            yield steps.report
         return
     seen = set()
-    for update in updates:
+
+    def report(update: Json) -> None:
         if (status := update.get("status")) and status not in seen:
             seen.add(status)
             note(printable(status))
+
+    yield report
 
 
 @contextmanager
