@@ -1,0 +1,77 @@
+"""One answer being written: turns rows of logits into its next tokens."""
+
+from typing import TYPE_CHECKING
+
+from pannier.engine.drafting import Drafter
+from pannier.engine.request import Request
+from pannier.engine.sampling import Logits, Sampler, log_softmax, top
+from pannier.engine.thinking import Thinking
+from pannier.engine.vocabulary import Vocabulary
+from pannier.engine.work import Choice, Ending, Job, Token
+
+if TYPE_CHECKING:
+    from pannier.engine.grammars import Grammar
+
+
+class Answer:
+    def __init__(
+        self, request_id: int, job: Job, generated: list[int], vocabulary: Vocabulary, grammar: "Grammar | None"
+    ) -> None:
+        """An answer that another runner began goes on from `generated` exactly as it would have."""
+        self.job = job
+        self.request = Request.of(request_id, job)
+        self.drafter = Drafter(job.prompt.tokens)
+        self._vocabulary = vocabulary
+        self._grammar = grammar
+        self._sampler = Sampler(job.sampling)
+        self._thinking = Thinking(job.thinking_end.encode(), job.thinking_budget) if job.thinking_end else None
+        self._length = 0
+        for token in generated:
+            self._accept(token)
+            self.request.extend([token])
+
+    def write(self, rows: Logits, draft: list[int]) -> tuple[list[Token], Ending | None]:
+        """Sample a row, and the next for as long as the draft was right. So a draft never changes what is drawn."""
+        tokens: list[Token] = []
+        history = self.request.tokens
+        for index, logits in enumerate(rows):
+            logprobs = None if self.job.top_logprobs is None else log_softmax(logits)
+            token = self._choose(logits, history)
+            if self._vocabulary.is_ending(token):
+                return tokens, "stop"
+            self._accept(token)
+            tokens.append(self._describe(token, logprobs))
+            if self._grammar and not self._thinking and self._grammar.complete:
+                return tokens, "stop"
+            if index == len(draft) or token != draft[index]:
+                break
+            history = self._sampler.remembered(history, token)
+        return tokens, "length" if len(tokens) == self.request.tokens_left else None
+
+    def _choose(self, logits: Logits, history: list[int]) -> int:
+        thinking, vocabulary = self._thinking, self._vocabulary
+        if thinking and thinking.spent:
+            return vocabulary.first_token_of(thinking.rest)
+        if self._grammar and not thinking:
+            self._grammar.restrict(logits)
+        token = self._sampler.sample(logits, history, self._length)
+        if thinking and self._grammar and (vocabulary.is_ending(token) or thinking.overshoots(vocabulary.piece(token))):
+            return vocabulary.first_token_of(thinking.rest)
+        return token
+
+    def _accept(self, token: int) -> None:
+        self._length += 1
+        self.drafter.accept(token)
+        if self._thinking:
+            if self._thinking.accept(self._vocabulary.piece(token)):
+                self._thinking = None
+        elif self._grammar:
+            self._grammar.accept(token)
+
+    def _describe(self, token: int, logprobs: Logits | None) -> Token:
+        piece = self._vocabulary.piece
+        if logprobs is None:
+            return Token(token, piece(token))
+        best = top(logprobs, self.job.top_logprobs).tolist() if self.job.top_logprobs else []
+        choices = [Choice(piece(other), float(logprobs[other])) for other in best]
+        return Token(token, piece(token), float(logprobs[token]), choices)

@@ -1,0 +1,148 @@
+"""A llama.cpp context: runs the scheduler's batches and does its actions."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from pannier.engine import loading
+from pannier.engine.actions import Checkpoint
+from pannier.engine.sampling import Logits
+from pannier.engine.scheduler import Chunk
+from pannier.errors import RunnerError
+from pannier.planner.plan import Shape
+
+_WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_NO_MEMORY = -2
+State = bytes | memoryview
+
+
+class Context:
+    def __init__(self, model: llama_cpp.llama_model_p, shape: Shape, threads: int, adapters: Sequence[str]) -> None:
+        self.model = model
+        self.window = llama_cpp.llama_model_n_swa(model)
+        self.recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+        self.can_rewind = not (self.recurrent or self.window)
+        self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._threads = threads
+        self._adapters = [_load_adapter(model, path) for path in adapters]
+        self._batch = _Batch(shape)
+        self._open(shape)
+
+    def resize(self, shape: Shape) -> None:
+        """Move to a larger pool. The state of the whole context, unlike a sequence's, keeps its cells shared."""
+        state = _buffer(llama_cpp.llama_state_get_size(self.pointer))
+        size = llama_cpp.llama_state_get_data(self.pointer, _bytes(state), len(state))
+        llama_cpp.llama_free(self.pointer)
+        self._open(shape)
+        if not llama_cpp.llama_state_set_data(self.pointer, _bytes(state), size):
+            raise RunnerError("the cache could not be moved to a larger pool")
+
+    def decode(self, chunks: list[Chunk]) -> Logits:
+        """Run a batch. The rows, in the chunks' order, are llama.cpp's own until the next one."""
+        outputs = self._batch.fill(chunks)
+        check(llama_cpp.llama_decode(self.pointer, self._batch.native))
+        if not outputs:
+            llama_cpp.llama_synchronize(self.pointer)
+            return np.empty((0, self._vocabulary_size), np.float32)
+        floats = ctypes.c_float * (outputs * self._vocabulary_size)
+        rows = floats.from_address(ctypes.addressof(llama_cpp.llama_get_logits(self.pointer).contents))
+        return np.ndarray((outputs, self._vocabulary_size), np.float32, rows)
+
+    def copy(self, source: int, slot: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
+
+    def cut(self, slot: int, position: int, checkpoint: Checkpoint | None = None) -> None:
+        if checkpoint:
+            self.load(slot, checkpoint.state, _PARTIAL)
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1):
+            raise RunnerError(f"the cache could not be wound back to position {position}")
+
+    def mark(self, slot: int, checkpoint: Checkpoint) -> None:
+        checkpoint.state = self.save(slot, _PARTIAL)
+
+    def state_size(self, slot: int, flags: int = _WHOLE) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, flags))
+
+    def save(self, slot: int, flags: int = _WHOLE) -> memoryview:
+        state = _buffer(self.state_size(slot, flags))
+        return state[: llama_cpp.llama_state_seq_get_data_ext(self.pointer, _bytes(state), len(state), slot, flags)]
+
+    def load(self, slot: int, state: State, flags: int = _WHOLE) -> None:
+        if not llama_cpp.llama_state_seq_set_data_ext(self.pointer, _bytes(state), len(state), slot, flags):
+            raise RunnerError("a saved part of the cache could not be loaded")
+
+    def _open(self, shape: Shape) -> None:
+        self.shape = shape
+        self.pointer = loading.new_context(self.model, shape, self._threads)
+        self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
+        if count := len(self._adapters):
+            adapters = (ctypes.c_void_p * count)(*self._adapters)
+            pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))
+            llama_cpp.llama_set_adapters_lora(self.pointer, pointers, count, (ctypes.c_float * count)(*[1.0] * count))
+
+
+class _Batch:
+    """A llama_batch over arrays of our own, which numpy fills a chunk at a time."""
+
+    def __init__(self, shape: Shape) -> None:
+        size = shape.batch_tokens
+        self._tokens, self._positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self._wanted = np.zeros(size, np.int8)
+        self._ones, self._slots = np.ones(size, np.int32), np.zeros(size, np.int32)
+        self._slot_pointers = self._slots.ctypes.data + np.arange(size, dtype=np.uintp) * self._slots.itemsize
+        arrays: dict[str, NDArray[Any]] = {
+            "token": self._tokens,
+            "pos": self._positions,
+            "n_seq_id": self._ones,
+            "seq_id": self._slot_pointers,
+            "logits": self._wanted,
+        }
+        kinds: dict[str, Any] = {field[0]: field[1] for field in llama_cpp.llama_batch._fields_}
+        self.native = llama_cpp.llama_batch(
+            **{name: array.ctypes.data_as(kinds[name]) for name, array in arrays.items()}
+        )
+
+    def fill(self, chunks: list[Chunk]) -> int:
+        """Return the number of outputs."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            count = len(chunk.cells)
+            tokens += chunk.cells
+            positions += range(chunk.position, chunk.position + count)
+            slots += [chunk.sequence.slot] * count
+            wanted += [0] * (count - chunk.outputs) + [1] * chunk.outputs
+        size = self.native.n_tokens = len(tokens)
+        self._tokens[:size], self._positions[:size] = tokens, positions
+        self._slots[:size], self._wanted[:size] = slots, wanted
+        return sum(wanted)
+
+
+def check(status: int) -> None:
+    """Raise if a batch failed. The runner then dies, since the cache no longer is what the scheduler believes."""
+    if status == _NO_MEMORY:
+        raise loading.AllocationError(None)
+    if status:
+        raise RunnerError(f"llama.cpp failed to run a batch (status {status})")
+
+
+def _load_adapter(model: llama_cpp.llama_model_p, path: str) -> int:
+    adapter = llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))
+    if not adapter:
+        raise RunnerError("llama.cpp cannot load the adapter; create the model from the base that it was trained on")
+    return int(adapter)
+
+
+def _buffer(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data  # unlike a bytearray, not zeroed first
+
+
+def _bytes(state: State) -> Any:
+    return np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

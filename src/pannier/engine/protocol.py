@@ -1,0 +1,178 @@
+"""The messages between the server and a runner: MessagePack, each behind its length."""
+
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from pannier import errors
+from pannier.engine.work import Facts, Image, Job, Output, Passages, Prompt, Vectors
+from pannier.planner.plan import Files, Placement, Shape
+
+LENGTH_BYTES = 4
+PIECE_BYTES = 256 << 10  # a snapshot travels in pieces, so that tokens never wait behind a whole one
+
+
+class Snapshot(Struct, frozen=True):
+    """Describes a sequence whose state the server holds."""
+
+    id: str
+    owner: str
+    tokens: list[int]
+    prompt_length: int
+    checkpoints: list[int]
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Piece(Message):
+    """More of a snapshot's state, in either direction."""
+
+    data: bytes
+
+
+class Load(Message):
+    files: Files
+    placement: Placement
+    shape: Shape
+    environment: dict[str, str]
+    threads: int
+    use_mmap: bool | None
+    rehearse: bool
+    speculate: bool
+    snapshots: list[Snapshot]
+    snapshot_bytes: int  # the largest snapshot that the server would keep
+    checkpoint_bytes: int
+
+
+class Generate(Message):
+    id: int
+    job: Job
+    generated: list[int]  # by an earlier runner
+
+
+class Tokenize(Message):
+    id: int
+    parts: list[str | Image]  # images without their pixels
+    marks: list[int]
+    add_special: bool
+
+
+class Detokenize(Message):
+    id: int
+    tokens: list[int]
+
+
+class Embed(Message):
+    id: int
+    passages: Passages
+
+
+class Cancel(Message):
+    id: int
+
+
+class Resize(Message):
+    shape: Shape
+
+
+class Delivered(Message):
+    """The pieces since the last such message were the snapshot asked for. With no pieces, it is gone."""
+
+    snapshot_id: str
+
+
+class Forget(Message):
+    """These snapshots are no more, in either direction."""
+
+    snapshot_ids: list[str]
+
+
+class Quit(Message):
+    """Shelve what is worth keeping, then exit."""
+
+
+class Progress(Message):
+    """A sign of life. `slow` warns that the next may take long: nothing like that work has been timed."""
+
+    slow: bool = False
+
+
+class Ready(Message):
+    """Follows a Load or a Resize."""
+
+    facts: Facts
+    allocated: dict[str, int]
+
+
+class Failed(Message):
+    """A runner's last words."""
+
+    reason: str
+    out_of_memory: bool = False
+    device_id: str | None = None
+
+
+class Stepped(Message):
+    outputs: list[tuple[int, Output]]
+
+
+class Tokenized(Message):
+    id: int
+    prompt: Prompt
+
+
+class Detokenized(Message):
+    id: int
+    text: bytes
+
+
+class Embedded(Message):
+    id: int
+    vectors: Vectors
+
+
+class Refused(Message):
+    id: int
+    error: str  # the name of a class in pannier.errors
+    reason: str
+
+    @classmethod
+    def of(cls, request_id: int, error: errors.PannierError) -> "Refused":
+        return cls(request_id, type(error).__name__, str(error))
+
+    def exception(self) -> errors.PannierError:
+        kind: type[errors.PannierError] = getattr(errors, self.error, errors.RunnerError)
+        return kind(self.reason)
+
+
+class Starved(Message):
+    """The pool is too small for all the requests. The oldest cannot go on at all with less than `required`."""
+
+    wanted_tokens: int
+    required_tokens: int
+
+
+class Shelved(Message):
+    """The pieces since the last such message were this snapshot."""
+
+    snapshot: Snapshot
+    replaces: list[str]
+
+
+class Wanted(Message):
+    snapshot_id: str
+
+
+Command = Load | Generate | Tokenize | Detokenize | Embed | Cancel | Resize | Piece | Delivered | Forget | Quit
+Reply = Tokenized | Detokenized | Embedded | Refused
+Report = Reply | Progress | Ready | Failed | Stepped | Starved | Piece | Shelved | Wanted | Forget
+
+COMMANDS: msgpack.Decoder[Any] = msgpack.Decoder(Command)
+REPORTS: msgpack.Decoder[Any] = msgpack.Decoder(Report)
+
+
+def frame(message: Message) -> bytes:
+    body = msgpack.encode(message)
+    return len(body).to_bytes(LENGTH_BYTES) + body

@@ -1,0 +1,212 @@
+"""The runner process. It imports everything, waits to be told its model, and then works until its pipe closes."""
+
+import gc
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NoReturn
+
+import llama_cpp
+
+from pannier.engine import loading, protocol
+from pannier.engine.context import Context
+from pannier.engine.embedding import Embedder
+from pannier.engine.generator import Generator
+from pannier.engine.intake import Intake
+from pannier.engine.link import Link
+from pannier.engine.rehearsal import rehearse
+from pannier.engine.vision import Vision
+from pannier.engine.vocabulary import Vocabulary
+from pannier.engine.work import Facts
+from pannier.errors import InvalidRequestError, PannierError
+
+_SHELVE_AFTER_S = 2.0
+_SIDE_THREADS = 4
+_QUICK_SIZE = 4096  # characters or tokens: less is dealt with sooner than a thread is woken
+
+
+class Runner:
+    """Only the main thread touches the context. The others hand it tasks."""
+
+    def __init__(self, link: Link, load: protocol.Load) -> None:
+        self._link = link
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._side = ThreadPoolExecutor(_SIDE_THREADS)
+        self._preparing: set[int] = set()  # requests that are neither cancelled nor with the loop yet
+        self._delivery = bytearray()
+        model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
+        self._vocabulary = Vocabulary(model)
+        vision = None
+        if load.files.projector:
+            projector = loading.load_projector(load.files, model, load.placement, load.threads, self._progress)
+            vision = Vision(projector, load.placement.projector_device, model)
+        self._context = Context(model, load.shape, load.threads, load.files.adapters)
+        self._intake = Intake(self._vocabulary, vision)
+        self._embedder = Embedder(model, self._context.pointer, load.shape) if loading.is_pooling(model) else None
+        self._generator = Generator(self._context, vision, link, load)
+        if load.rehearse and not self._embedder:
+            rehearse(self._context, vision, self._progress)
+
+    def run(self) -> NoReturn:
+        self._report_ready()
+        gc.freeze()
+        busy = False
+        while True:
+            if not busy:
+                self._wait()()
+            while not self._tasks.empty():
+                self._tasks.get()()
+            busy = self._embed(self._embedder) if self._embedder else self._generator.step()
+
+    def receive(self, command: protocol.Command) -> None:
+        """Called on the thread that reads the pipe."""
+        match command:
+            case protocol.Generate(request_id, job):
+                self._preparing.add(request_id)
+                quick = not job.grammar and len(job.prompt.tokens) + len(command.generated) < _QUICK_SIZE
+                self._prepare(request_id, partial(self._admit_answer, command), quick)
+            case protocol.Embed(request_id):
+                self._preparing.add(request_id)
+                self._prepare(request_id, partial(self._admit_passages, command), quick=False)
+            case protocol.Tokenize(request_id, parts):
+                quick = len(parts) == 1 and isinstance(parts[0], str) and len(parts[0]) < _QUICK_SIZE
+                self._prepare(request_id, partial(self._tokenize, command), quick)
+            case protocol.Detokenize(request_id):
+                self._prepare(request_id, partial(self._detokenize, command), quick=False)
+            case protocol.Cancel(request_id):
+                self._preparing.discard(request_id)
+                self._tasks.put(partial((self._embedder or self._generator).cancel, request_id))
+            case protocol.Piece(data):
+                self._delivery += data
+            case protocol.Delivered(snapshot_id):
+                self._tasks.put(partial(self._generator.deliver, snapshot_id, self._delivery))
+                self._delivery = bytearray()
+            case protocol.Forget(snapshot_ids):
+                self._tasks.put(partial(self._generator.forget, snapshot_ids))
+            case protocol.Resize():
+                self._tasks.put(partial(self._resize, command))
+            case protocol.Quit():
+                self._tasks.put(self._quit)
+
+    def _wait(self) -> Callable[[], object]:
+        try:
+            return self._tasks.get(timeout=_SHELVE_AFTER_S)
+        except queue.Empty:
+            while self._tasks.empty() and self._generator.shelve_one():
+                pass
+            return self._tasks.get()
+
+    def _prepare(self, request_id: int, work: Callable[[], None], quick: bool) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except PannierError as error:
+                self._preparing.discard(request_id)
+                self._link.send(protocol.Refused.of(request_id, error))
+            except Exception as error:
+                _die(self._link, error)
+
+        if quick:
+            guarded()
+        else:
+            self._side.submit(guarded)
+
+    def _admit(self, request_id: int, submit: Callable[[], None]) -> None:
+        def unless_cancelled() -> None:
+            if request_id in self._preparing:
+                self._preparing.discard(request_id)
+                submit()
+
+        self._tasks.put(unless_cancelled)
+
+    def _admit_answer(self, command: protocol.Generate) -> None:
+        if self._embedder:
+            raise InvalidRequestError("this model only embeds; use a model that generates")
+        self._admit(command.id, partial(self._generator.submit, self._intake.answer(command)))
+
+    def _admit_passages(self, command: protocol.Embed) -> None:
+        if not self._embedder:
+            raise InvalidRequestError("this model does not embed; use an embedding model")
+        self._admit(command.id, partial(self._embedder.submit, command.id, self._embedder.tokenize(command.passages)))
+
+    def _tokenize(self, command: protocol.Tokenize) -> None:
+        self._link.send(protocol.Tokenized(command.id, self._intake.prompt(command)))
+
+    def _detokenize(self, command: protocol.Detokenize) -> None:
+        self._link.send(protocol.Detokenized(command.id, self._vocabulary.detokenize(command.tokens)))
+
+    def _embed(self, embedder: Embedder) -> bool:
+        if embedder.busy:
+            for request_id, outcome in embedder.step():
+                reply = protocol.Refused.of if isinstance(outcome, PannierError) else protocol.Embedded
+                self._link.send(reply(request_id, outcome))  # type: ignore[arg-type]
+            self._progress()
+        return embedder.busy
+
+    def _resize(self, command: protocol.Resize) -> None:
+        self._link.send(protocol.Progress(slow=True))
+        self._generator.resize(command.shape)
+        self._report_ready()
+
+    def _quit(self) -> None:
+        while self._generator.shelve_one():
+            pass
+        self._link.flush()
+        os._exit(0)
+
+    def _progress(self, _fraction: float = 0.0) -> None:
+        self._link.send(protocol.Progress())
+
+    def _report_ready(self) -> None:
+        context, vocabulary = self._context, self._vocabulary
+        bos, eos = (vocabulary.piece(token).decode(errors="replace") for token in (vocabulary.bos, vocabulary.eos))
+        facts = Facts(vocabulary.size, llama_cpp.llama_model_n_ctx_train(context.model), context.can_rewind, bos, eos)
+        allocated = {device_id: sum(sizes) for device_id, sizes in loading.allocated(context.pointer).items()}
+        self._link.send(protocol.Ready(facts, allocated))
+
+
+def _die(link: Link, error: Exception) -> NoReturn:
+    if isinstance(error, loading.AllocationError):
+        link.send(protocol.Failed(str(error), out_of_memory=True, device_id=error.device_id))
+    elif isinstance(error, PannierError | MemoryError):
+        link.send(protocol.Failed(str(error) or "the host ran out of memory", isinstance(error, MemoryError)))
+    else:
+        traceback.print_exception(error)
+    os._exit(1)
+
+
+def main() -> NoReturn:
+    # Whatever a library prints must not get into the messages.
+    link = Link(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)
+    loads: queue.SimpleQueue[protocol.Load] = queue.SimpleQueue()
+    runner: Runner | None = None
+
+    def read() -> None:
+        try:
+            for command in link.commands():
+                if isinstance(command, protocol.Load):
+                    loads.put(command)
+                elif runner:
+                    runner.receive(command)
+        except Exception as error:
+            _die(link, error)
+        os._exit(0)  # at once, even in the middle of a step or a load
+
+    threading.Thread(target=read, daemon=True).start()
+    load = loads.get()
+    os.environ.update(load.environment)
+    try:
+        runner = Runner(link, load)
+        runner.run()
+    except Exception as error:
+        _die(link, error)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,202 @@
+"""Decides what each step does: plan a batch, let the caller run it, apply the result. No clock, no native call."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from pannier.engine.actions import Action
+from pannier.engine.cache import Match, PrefixCache
+from pannier.engine.cells import common_length, next_boundary
+from pannier.engine.pool import Sequence
+from pannier.engine.request import Request
+from pannier.engine.shelf import MIN_GAIN
+
+_HEADROOM = 64  # tokens of answer, per request, that must fit for one more to be admitted
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One request's part of a batch: text, or a single tile of an image."""
+
+    request: Request
+    sequence: Sequence
+    position: int
+    cells: list[int]
+    outputs: int  # logits are wanted for this many last cells; all but the first of those are drafts
+
+
+@dataclass(slots=True)
+class Step:
+    actions: list[Action]
+    chunks: list[Chunk]
+
+
+class Scheduler:
+    def __init__(self, cache: PrefixCache, batch_tokens: int, max_outputs: int) -> None:
+        self.cache = cache
+        self.running: list[Request] = []  # oldest first
+        self.waiting: deque[Request] = deque()
+        self.wanted_tokens = 0  # the pool that the last plan would have liked, if it was short
+        self._batch_tokens = batch_tokens
+        self._max_outputs = max_outputs
+        self._read_tile = False
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        if request.sequence:
+            self._stop(request)
+        else:
+            self.waiting.remove(request)
+
+    def plan(self, prompt_budget: int, drafts: dict[Request, list[int]]) -> Step:
+        """The next batch: a token and its draft for each running answer, then prompts up to their budget."""
+        self.wanted_tokens = 0
+        self._pause_until_all_fit()
+        if self.waiting and not self.wanted_tokens:
+            self._admit()
+        chunks = self._tile() or self._text(prompt_budget, drafts)
+        return Step(self.cache.take_actions(), chunks)
+
+    def apply(self, chunk: Chunk, tokens: list[int], ended: bool) -> None:
+        """Take the tokens that were sampled from a chunk. All but the last are drafts that proved right."""
+        request = chunk.request
+        shifted = bool(tokens) and request.extend(tokens)
+        if chunk.outputs > 1:
+            drafts_kept = len(tokens) - 1 if tokens else 0
+            self.cache.cut(chunk.sequence, request.read - (chunk.outputs - 1 - drafts_kept))
+        if request.read in request.marks:
+            self.cache.mark(chunk.sequence)
+        if ended:
+            self._stop(request)
+        elif shifted:
+            self._pause(request)
+
+    def _promised(self) -> int:
+        return sum(request.unread for request in self.running)
+
+    def _headroom(self) -> int:
+        return sum(min(_HEADROOM, request.room) for request in self.running)
+
+    def _pause_until_all_fit(self) -> None:
+        while not self.cache.make_room(self._promised()):
+            self.wanted_tokens = self.wanted_tokens or self.cache.demand() + self._promised() + self._headroom()
+            self._pause(self.running[-1])
+
+    def _admit(self) -> None:
+        """First come, first served, but for those that wait for another to read their prefix."""
+        for request in list(self.waiting):
+            if not self.cache.has_slot or len(self.running) == min(self._max_outputs, self._batch_tokens):
+                return
+            if self._still_follows(request):
+                continue
+            match = self.cache.match(request.owner, request.tokens)
+            if self._follow(request, match):
+                continue
+            promised = self._promised() + len(request.tokens) - match.length
+            if not self._has_room(request, match, promised) or not self.cache.at_hand(match):
+                return
+            self._start(request, match, promised)
+
+    def _has_room(self, request: Request, match: Match, promised: int) -> bool:
+        if not self.running:
+            needed = len(request.tokens)  # alone, it gets whatever there is
+        else:
+            needed = self.cache.demand(match) + promised + self._headroom() + min(_HEADROOM, request.room)
+        if needed > self.cache.pool_tokens:
+            self.wanted_tokens = needed + _HEADROOM
+        return needed <= self.cache.pool_tokens
+
+    def _start(self, request: Request, match: Match, promised: int) -> None:
+        self.waiting.remove(request)
+        self.running.append(request)
+        request.sequence = self.cache.open(request.owner, match, promised)
+        request.sequence.prompt_length = request.prompt_length
+        if request.cached_tokens is None:
+            request.cached_tokens = min(match.length, request.prompt_length)
+        if match.common - match.length >= MIN_GAIN:
+            request.marks.add(match.common)  # two prompts parted here, so a third may
+        self.cache.make_room(promised)
+
+    def _still_follows(self, request: Request) -> bool:
+        if request.follows:
+            leader, shared = request.follows
+            if leader.sequence and leader.read < shared:
+                return True
+        request.follows = None
+        return False
+
+    def _follow(self, request: Request, match: Match) -> bool:
+        for leader in self.running:
+            if leader.owner == request.owner and leader.unread > 1:
+                shared = min(common_length(leader.tokens, request.tokens), len(request.tokens) - 1)
+                if shared > leader.read and shared - match.length >= MIN_GAIN:
+                    leader.marks.add(shared)
+                    request.follows = leader, shared
+                    return True
+        return False
+
+    def _pause(self, request: Request) -> None:
+        self._stop(request)
+        self.waiting.appendleft(request)
+
+    def _stop(self, request: Request) -> None:
+        assert request.sequence
+        self.cache.close(request.sequence)
+        self.running.remove(request)
+        request.sequence = None
+
+    def _tile(self) -> list[Chunk]:
+        """A tile of an image is a batch of its own. Text gets every other step."""
+        if self._read_tile:
+            self._read_tile = False
+            if any(request.tokens[request.read] >= 0 for request in self.running):
+                return []
+        for request in self.running:
+            start = request.read
+            if request.tokens[start] < 0:
+                self._read_tile = True
+                return [self._chunk(request, request.tokens[start : next_boundary(request.tokens, start + 1)], 0)]
+        return []
+
+    def _text(self, prompt_budget: int, drafts: dict[Request, list[int]]) -> list[Chunk]:
+        answering = [request for request in self.running if request.unread == 1]
+        if len(answering) < len(self.running):
+            reading = [r for r in self.running if r.unread > 1 and r.tokens[r.read] >= 0]
+            budget = min(prompt_budget, self._batch_tokens - len(answering))
+            return [self._answer(request, []) for request in answering] + self._prompts(reading, budget)
+        drafted = sum(map(len, drafts.values()))
+        size = len(answering) + drafted
+        if drafted and (size > min(self._max_outputs, self._batch_tokens) or not self.cache.make_room(size)):
+            drafts = {}
+        return [self._answer(request, drafts.get(request, [])) for request in answering]
+
+    def _answer(self, request: Request, draft: list[int]) -> Chunk:
+        cells = [request.tokens[-1], *draft[: request.room - 1]]
+        return self._chunk(request, cells, len(cells))
+
+    def _prompts(self, reading: list[Request], budget: int) -> list[Chunk]:
+        """Short prompts go first, but a quarter of the budget is kept for the oldest."""
+        chunks = []
+        kept = budget // 4
+        for request in sorted(reading, key=lambda request: request.unread):
+            if request is reading[0]:
+                kept = 0
+            if cells := self._next_text(request, budget - kept):
+                budget -= len(cells)
+                chunks.append(self._chunk(request, cells, int(len(cells) == request.unread)))
+        return chunks
+
+    def _next_text(self, request: Request, limit: int) -> list[int]:
+        start = request.read
+        end = start + limit
+        if not self.cache.can_rewind:
+            end = min([end, *(mark for mark in request.marks if mark > start)])
+        cells = request.tokens[start:end]
+        return cells[: next((index for index, cell in enumerate(cells) if cell < 0), len(cells))]
+
+    def _chunk(self, request: Request, cells: list[int], outputs: int) -> Chunk:
+        assert request.sequence
+        chunk = Chunk(request, request.sequence, request.sequence.position, cells, outputs)
+        self.cache.append(request.sequence, cells)
+        return chunk

@@ -1,0 +1,181 @@
+"""Gives a model a runner: makes room, loads, and plans again when a device turns out to have less than it said."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from pannier.devices.cores import thread_count
+from pannier.devices.environment import runner_environment
+from pannier.engine import protocol
+from pannier.errors import DoesNotFitError, RunnerError
+from pannier.fleet.attendant import Attendant
+from pannier.fleet.budget import HostBudget
+from pannier.fleet.placing import Placer
+from pannier.fleet.resident import Resident, Runner
+from pannier.fleet.room import Room, RoomFinder
+from pannier.fleet.snapshots import snapshot_kind
+from pannier.fleet.spare import Spare
+from pannier.planner.plan import HOST, Files, Plan
+from pannier.settings import Settings
+from pannier.store import layouts
+from pannier.units import format_size
+
+_ATTEMPTS = 12
+_UNEXPLAINED_FAILURES = 3
+_DRAIN_S = 120.0  # after this a busy model gives way all the same, and its answers go on when its turn comes again
+
+log = logging.getLogger("pannier.fleet")
+
+
+class Loader:
+    def __init__(self, settings: Settings, residents: Collection[Resident], on_end: Callable[[Resident], None]) -> None:
+        self.spare = Spare()
+        self.budget = HostBudget(settings, residents)
+        self.recoveries: Counter[str] = Counter()
+        self._settings = settings
+        self._placer = Placer(settings)
+        self._finder = RoomFinder(settings, self._placer, residents)
+        self._on_end = on_end
+        self._turn = asyncio.Lock()  # first come, first loaded, so that no model starves
+        self._stopping: set[asyncio.Task[None]] = set()
+
+    async def load(self, resident: Resident) -> Runner:
+        """Return a ready runner that has admitted the sessions that wait for it."""
+        await self._drained(resident)
+        files = await asyncio.to_thread(layouts.runnable, resident.model, self._settings.cache_dir)
+        async with self._turn:
+            unexplained = 0
+            for _ in range(_ATTEMPTS):
+                setbacks = resident.setbacks
+                runner = await self._start(resident, files, await self._make_room(resident, files))
+                if runner.facts:
+                    runner.sessions |= resident.waiting
+                    return runner
+                failure = runner.process.failure
+                unexplained += resident.setbacks is setbacks
+                hopeless = runner.process.stalled or (failure and not failure.out_of_memory)
+                if hopeless or unexplained == _UNEXPLAINED_FAILURES:
+                    break
+            raise RunnerError(_load_failure(resident, runner))
+
+    def drain(self, resident: Resident) -> None:
+        """Admit nothing new to the model's runner, and end it with its last session."""
+        if runner := resident.live_runner:
+            runner.draining = True
+            if not runner.sessions:
+                self._stop(resident, runner)
+
+    def _stop(self, resident: Resident, runner: Runner) -> None:
+        if not runner.process.stopped:
+            runner.process.stopped = True
+            task = asyncio.create_task(runner.process.stop(resident.patience_s if runner.facts else 0))
+            self._stopping.add(task)
+            task.add_done_callback(self._stopping.discard)
+
+    async def _drained(self, resident: Resident) -> None:
+        if runner := resident.live_runner:
+            self.drain(resident)
+            await asyncio.wait([runner.process.ended], timeout=_DRAIN_S)
+            self._stop(resident, runner)
+        if resident.runner:
+            await asyncio.shield(resident.runner.autopsy)
+
+    async def _make_room(self, resident: Resident, files: Files) -> Room:
+        while True:
+            try:
+                room = await self._finder.find(resident, files, resident.min_tokens, self.budget.snapshots.size)
+            except DoesNotFitError:
+                if not resident.min_tokens:
+                    raise
+                resident.min_tokens = 0  # the one long request will be refused, and the others served
+                continue
+            if not room.victims:
+                return room
+            for victim in room.victims:
+                state = "once its requests have finished" if victim.sessions else "which is idle"
+                log.info("Evicting %s, %s, to make room for %s.", victim.model.name, state, resident.model.name)
+            await asyncio.gather(*map(self._drained, room.victims))
+
+    async def _start(self, resident: Resident, files: Files, room: Room) -> Runner:
+        """Return the runner when it is ready, or has ended."""
+        started, plan, settings = time.monotonic(), room.plan, self._settings
+        kind = snapshot_kind(files, plan.shape)
+        snapshots = await self.budget.snapshots.catalogue(kind)
+        process = await self.spare.take()
+        runner = resident.runner = Runner(process, files, plan, room.context_tokens)
+        attendant = Attendant(resident, runner, kind, self.budget.snapshots, self._finder)
+        runner.autopsy = asyncio.create_task(self._examine(resident, runner))
+        process.patience_s = settings.load_timeout_s
+        process.expect_report()
+        self.budget.snapshots.shrink()
+        rehearse = self._placer.needs_rehearsal(files, plan)
+        process.send(
+            protocol.Load(
+                files,
+                plan.placement,
+                plan.shape,
+                runner_environment(plan.placement) | resident.setbacks.environment,
+                resident.wishes.threads or settings.threads or thread_count(),
+                resident.wishes.use_mmap,
+                rehearse,
+                settings.speculation,
+                snapshots,
+                self.budget.largest_snapshot(),
+                self.budget.checkpoints(),
+            )
+        )
+        try:
+            await asyncio.wait([attendant.ready, runner.autopsy], return_when=asyncio.FIRST_COMPLETED)
+            if rehearse and runner.facts:
+                await asyncio.to_thread(self._placer.remember_rehearsal, files, plan, process.pid)
+        except asyncio.CancelledError:
+            await process.stop()
+            raise
+        if runner.facts:
+            process.patience_s = resident.patience_s
+            log.info("Loaded %s in %.2f s: %s", resident.model.name, time.monotonic() - started, _summary(plan))
+        return runner
+
+    async def _examine(self, resident: Resident, runner: Runner) -> None:
+        process = runner.process
+        await asyncio.shield(process.ended)
+        if process.stopped and not process.failure:
+            log.info("Unloaded %s.", resident.model.name)
+        else:
+            self._learn(resident, runner, await asyncio.to_thread(self._placer.culprit, process.log, runner.plan))
+        self._on_end(resident)
+
+    def _learn(self, resident: Resident, runner: Runner, culprit: str | None) -> None:
+        process, failure = runner.process, runner.process.failure
+        device_id = (failure and failure.device_id) or culprit
+        if failure and failure.out_of_memory and not device_id:
+            device_id = next(iter(runner.plan.placement.device_ids), HOST)
+        if device_id:
+            in_a_step = runner.facts is not None and not runner.resizing
+            resident.setbacks = resident.setbacks.after(runner.plan, device_id, in_a_step=in_a_step)
+        if process.stalled and runner.facts:
+            resident.patience_s *= 1.5  # in case it was only slow
+        self.recoveries["device" if device_id else "stall" if process.stalled else "crash"] += 1
+        blame = f", which is charged to {device_id}" if device_id else ""
+        requests = len(resident.sessions)
+        log.warning("The runner of %s %s%s; open requests: %d.", resident.model.name, process.fate, blame, requests)
+        if not process.stalled:
+            logging.getLogger("pannier.llama").warning("%s", "\n".join(process.log.splitlines()[-12:]))
+
+
+def _load_failure(resident: Resident, runner: Runner) -> str:
+    process, name = runner.process, resident.model.name
+    if process.stalled:
+        return f"loading '{name}' made no progress for {process.patience_s:g} s; raise OLLAMA_LOAD_TIMEOUT"
+    if process.failure and not process.failure.out_of_memory:
+        return process.failure.reason
+    return f"loading '{name}' failed: its runner {process.fate} with {_summary(runner.plan)} See the server's log"
+
+
+def _summary(plan: Plan) -> str:
+    shares = ", ".join(
+        f"{share.layers} layers ({format_size(share.total)}) on {share.name}" for share in plan.shares if share.total
+    )
+    return " ".join([f"{shares}, and a pool of {plan.shape.pool_tokens} tokens.", *plan.reasons])
