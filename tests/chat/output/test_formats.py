@@ -53,6 +53,7 @@ def test_template_with_a_thinking_switch_is_trusted_to_use_it():
     [
         (f"<tool_call>\n{EACH}{ENVELOPE}\n{END}</tool_call>", CALLS["hermes"]),
         (f"[TOOL_CALLS] [{EACH}{ENVELOPE}{END}]", CALLS["mistral-v3"]),
+        (f"<|tool_call|>[{EACH}{ENVELOPE}{END}]<|/tool_call|>", f"<|tool_call|>[{WRITTEN}]<|/tool_call|>"),
         (f"{EACH}\n{ENVELOPE}{END}", WRITTEN),
         (f" functools[{EACH}{COMMA}{ENVELOPE}{END}]", f"functools[{WRITTEN}]"),
         (f"Action: ```json\n[{EACH}{ENVELOPE}{END}]```", f"Action: ```json\n[{WRITTEN}]```"),

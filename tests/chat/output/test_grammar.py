@@ -44,6 +44,8 @@ EXITS = (
 )
 HERMES = family_format("hermes")
 TAGS = Thinking("<think>", "</think>")
+HARMONY, KIMI = FAMILIES["harmony"].thinking, FAMILIES["kimi-k3"].thinking
+HARMONY_PROMPT = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
 
 
 def grammar(format, **request):
@@ -136,6 +138,9 @@ def test_free_request_has_no_constraint():
         (TAGS, "assistant\n<think>\n", {"think": False}, "</think>", None),
         (TAGS, "assistant\n", {"think": False}, "<think></think>", None),
         (Thinking("<think>", "</think>", switched=True), "assistant\n", {"think": False}, "", None),
+        (HARMONY, HARMONY_PROMPT, {"think": True, "schema": {}}, "<|channel|>analysis<|message|>", "<|end|>"),
+        (HARMONY, HARMONY_PROMPT, {"think": False}, "<|channel|>analysis<|message|><|end|><|start|>assistant", None),
+        (KIMI, 'role="assistant"<|sep|><|open|>response<|sep|>', {"think": False}, "", None),
         (None, "assistant\n", {"think": True, "budget": 5}, "", None),
     ],
 )

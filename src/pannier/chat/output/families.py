@@ -69,7 +69,13 @@ _HARMONY = Family(
         ),
         parallel=False,
     ),
-    Thinking("<|channel|>analysis<|message|>", "<|end|>", then="<|start|>assistant", recurs=True),
+    Thinking(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        then="<|start|>assistant",
+        over="analysis<|message|><|end|><|start|>assistant",
+        recurs=True,
+    ),
     framing=(
         *("<|start|>assistant", "<|channel|>final", "<|channel|>commentary<|message|>"),
         *("<|constrain|>json", "<|constrain|>JSON", "<|message|>", "<|end|>", "<|call|>"),
@@ -112,7 +118,9 @@ _KIMI_K3 = Family(
         before="<|close|>response<|sep|><|open|>tools<|sep|>",
         after="<|close|>tools<|sep|>",
     ),
-    Thinking("<|open|>think<|sep|>", "<|close|>think<|sep|>", then="<|open|>response<|sep|>"),
+    Thinking(
+        "<|open|>think<|sep|>", "<|close|>think<|sep|>", then="<|open|>response<|sep|>", over="<|open|>response<|sep|>"
+    ),
     framing=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
 )
 

@@ -42,12 +42,11 @@ def _thinking(template: str) -> Thinking | None:
 
 
 def _go_family(template: str, known: Family | None) -> Family | None:
-    """A Go template is written by hand and may teach a model other markers than its family's."""
+    """A Go template may teach a model other JSON than its family's, so what it prints comes first."""
     calls = go_templates.calls(template)
-    if calls and not (known and set(calls.triggers) & set(known.calls.triggers)):
-        enveloped = any(isinstance(part, Envelope) for part in calls.parts)
-        if not known or (enveloped and not (calls.brackets and known.calls.brackets)):
-            return Family((), calls)
-    if not known and re.search(r"\.Tools\b", template):
-        return Family((), Calls((Envelope(),)))
-    return known
+    if known is None:
+        calls = calls or (Calls((Envelope(),)) if re.search(r"\.Tools\b", template) else None)
+        return Family((), calls) if calls else None
+    if calls is None or not any(isinstance(part, Envelope) for part in calls.parts):
+        return known
+    return known if calls.brackets and calls.brackets == known.calls.brackets else replace(known, calls=calls)

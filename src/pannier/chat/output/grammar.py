@@ -74,14 +74,25 @@ def _closing(tags: Thinking, prompt: str) -> str:
 
 
 @lru_cache(maxsize=64)
-def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> str | None:
+def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> str:
     if len(schemas) > _LARGEST_SCHEMAS:
         raise InvalidRequestError(
             f"the schemas have {len(schemas):,} characters, and at most {_LARGEST_SCHEMAS:,} can be enforced; "
             "send fewer or smaller ones"
         )
-    schema, tools = json.loads(schemas)
     rules = Rules()
+    lead = (literal(format.thinking.then) or SPACE) if thinks and format.thinking else ""
+    schema, tools = json.loads(schemas)
+    lark = rules.lark(f"{lead} {rules.rule(*_answers(rules, format, schema, tools, choice))}")
+    if problem := compile_error(lark):
+        raise InvalidRequestError(f"the tools' parameters cannot be compiled: {problem}; simplify them")
+    return lark
+
+
+def _answers(
+    rules: Rules, format: Format, schema: Schema | None, tools: dict[str, Schema], choice: ToolChoice
+) -> list[str]:
+    """Return the alternatives that may follow the thinking."""
     answers = []
     if schema is not None:
         schema = prepare(schema, "the schema", strict=True)
@@ -95,13 +106,7 @@ def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> 
             answers.append(rules.calls(format.calls, tools, choice.parallel))
     elif format.calls and schema is None:
         answers.append(rules.terminal(without(_call_markers(format, format.calls))))
-    lead = ""
-    if thinks and format.thinking:
-        lead = literal(format.thinking.then) or SPACE
-    lark = rules.lark(f"{lead} {rules.rule(*answers)}")
-    if problem := compile_error(lark):
-        raise InvalidRequestError(f"the tools' parameters cannot be compiled: {problem}; simplify them")
-    return lark
+    return answers
 
 
 def _arguments(name: str, parameters: Schema, choice: ToolChoice) -> Schema:

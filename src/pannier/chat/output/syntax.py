@@ -106,6 +106,7 @@ class Thinking:
     open: str
     close: str
     then: str = ""  # always follows `close`
+    over: str = ""  # a prompt that ends with this leaves no room for thinking; by default `close`
     recurs: bool = False  # it may open again later in the answer
     switched: bool = False  # the template turns it off by itself when asked
 
@@ -113,7 +114,7 @@ class Thinking:
         return _ends_with(prompt, self.open)
 
     def is_closed(self, prompt: str) -> bool:
-        return _ends_with(prompt, self.close + self.then)
+        return _ends_with(prompt, self.over or self.close)
 
 
 @dataclass(frozen=True)
