@@ -29,7 +29,7 @@ _WRITE_BYTES = 4 << 20
 _rows: WeakKeyDictionary[StoredModel, msgspec.Raw] = WeakKeyDictionary()
 
 
-class _Named(Struct):
+class NamedBody(Struct):
     model: str = ""
     name: str = ""  # the older spelling
 
@@ -37,18 +37,18 @@ class _Named(Struct):
         self.model = self.model or self.name
 
 
-class _Show(_Named):
+class ShowBody(NamedBody):
     verbose: bool = False
     system: str = ""
     options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-class _Transfer(_Named):
+class TransferBody(NamedBody):
     insecure: bool = False
     stream: bool = True
 
 
-class _Copy(Struct):
+class CopyBody(Struct):
     source: str = ""
     destination: str = ""
 
@@ -80,7 +80,7 @@ def _modified_at(model: StoredModel) -> str:
 
 
 async def show(request: Request) -> Response:
-    asked, parts = await read(request, _Show), backend(request)
+    asked, parts = await read(request, ShowBody), backend(request)
     model = parts.store.get(asked.model)
     reply = await asyncio.to_thread(_describe, model, asked, parts.settings, is_local(request))
     if request.headers.get("user-agent", "").startswith("GitHubCopilotChat/"):
@@ -88,7 +88,7 @@ async def show(request: Request) -> Response:
     return json_reply(reply)
 
 
-def _describe(model: StoredModel, asked: _Show, settings: Settings, with_paths: bool) -> dict[str, Any]:
+def _describe(model: StoredModel, asked: ShowBody, settings: Settings, with_paths: bool) -> dict[str, Any]:
     header, projector = model.header, model.projector_header
     reply = {
         "license": "\n".join(model.licenses),
@@ -111,13 +111,13 @@ def _describe(model: StoredModel, asked: _Show, settings: Settings, with_paths: 
 
 
 async def copy(request: Request) -> Response:
-    asked = await read(request, _Copy)
+    asked = await read(request, CopyBody)
     await asyncio.to_thread(backend(request).store.copy, asked.source, asked.destination)
     return Response()
 
 
 async def delete(request: Request) -> Response:
-    asked = await read(request, _Named)
+    asked = await read(request, NamedBody)
     await asyncio.to_thread(backend(request).store.delete, asked.model)
     return Response()
 
@@ -169,13 +169,13 @@ async def create(request: Request) -> Response:
 
 
 async def pull(request: Request) -> Response:
-    asked = await read(request, _Transfer)
+    asked = await read(request, TransferBody)
     parse_name(asked.model)
     return await _run(request, jobs.Pull(asked.model, asked.insecure), asked.stream)
 
 
 async def push(request: Request) -> Response:
-    asked = await read(request, _Transfer)
+    asked = await read(request, TransferBody)
     backend(request).store.get(asked.model)
     return await _run(request, jobs.Push(asked.model, asked.insecure), asked.stream)
 

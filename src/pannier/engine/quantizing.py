@@ -4,7 +4,10 @@ import ctypes
 import os
 import sys
 
+import llama_cpp
+
 from pannier.devices.cores import thread_count
+from pannier.engine import native
 from pannier.lifeline import exit_when_input_closes
 
 _BUFFER_BYTES = 512 << 20
@@ -12,13 +15,10 @@ _BUFFER_BYTES = 512 << 20
 
 def main(source: str, target: str, file_type: str) -> int:
     exit_when_input_closes()
-    os.environ["GGML_NO_BACKTRACE"] = "1"
-    import llama_cpp
-
-    llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), None)  # undoes the bindings' filter
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype, params.nthread, params.max_buf_size = int(file_type), thread_count(), _BUFFER_BYTES
-    return int(llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.pointer(params)))
+    with native.complaints():
+        return int(llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.pointer(params)))
 
 
 if __name__ == "__main__":

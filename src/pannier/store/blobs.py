@@ -37,6 +37,11 @@ class Blobs:
         except FileNotFoundError:
             return False
 
+    def is_intact(self, digest: str) -> bool:
+        """Whether the blob is there and has the bytes that its name promises. Reads all of it."""
+        path = self.path(digest)
+        return path.exists() and hash_file(path) == f"sha256:{digest_hex(digest)}"
+
     def add_file(self, source: Path, media_type: str, digest: str | None = None) -> Layer:
         """Move a staged file into the store. Pass `digest` only if it was computed from these very bytes."""
         layer = Layer(media_type, digest or hash_file(source), source.stat().st_size)

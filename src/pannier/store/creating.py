@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
@@ -10,7 +9,7 @@ from msgspec import Struct, structs
 
 from pannier import options
 from pannier.errors import InvalidRequestError
-from pannier.store.blobs import Blobs, hash_file
+from pannier.store.blobs import Blobs
 from pannier.store.header import Header, read_header
 from pannier.store.manifest import CONFIG_TYPE, LAYER_PREFIX, Config, Layer, Manifest, digest_hex
 from pannier.store.model import MAX_TEXT_LAYER_BYTES, StoredModel
@@ -139,11 +138,11 @@ def _uploaded(digests: Mapping[str, str], blobs: Blobs) -> dict[str, File]:
     files = {}
     for name, given in digests.items():
         digest, path = f"sha256:{digest_hex(given)}", blobs.path(given)
-        if path.exists() and hash_file(path) != digest:
+        if not path.exists():
+            raise InvalidRequestError(f"{name} was not uploaded; POST it to /api/blobs/{digest} first")
+        if not blobs.is_intact(digest):
             path.unlink()  # or the client would again be told that it need not send the file
             raise InvalidRequestError(f"the store's copy of {name} was damaged; create the model again to replace it")
-        if not path.exists():
-            raise InvalidRequestError(f"{PurePosixPath(name).name} was not uploaded; POST it to /api/blobs/{digest}")
         files[name] = File(path, digest)
     return files
 

@@ -39,7 +39,7 @@ def merged_header(headers: Sequence[Header], read_first: ReadRange) -> tuple[byt
     entries = [original[field.start : field.end] for key, field in first.fields.items() if not key.startswith("split.")]
     pieces, offset = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(entries)), *entries], 0
     for tensor in tensors:
-        pieces.append(_describe(tensor, offset))
+        pieces.append(tensor_entry(tensor, offset))
         offset += aligned(tensor.size, first.alignment)
     head = b"".join(pieces)
     head += bytes(-len(head) % first.alignment)
@@ -60,11 +60,11 @@ def _check_complete(headers: Sequence[Header], tensor_count: int) -> None:
         )
 
 
-def _describe(tensor: Tensor, offset: int) -> bytes:
+def tensor_entry(tensor: Tensor, offset: int) -> bytes:
+    """How a header lists a tensor whose data lies at `offset`."""
     name, rank = tensor.name.encode(), len(tensor.shape)
     return struct.pack(f"<Q{len(name)}sI{rank}QIQ", len(name), name, rank, *tensor.shape, tensor.type, offset)
 
 
 def _copy(source: BinaryIO, out: BinaryIO, size: int) -> None:
-    for start in range(0, size, _CHUNK_BYTES):
-        out.write(source.read(min(_CHUNK_BYTES, size - start)))
+    out.writelines(source.read(min(_CHUNK_BYTES, size - start)) for start in range(0, size, _CHUNK_BYTES))

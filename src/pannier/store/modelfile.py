@@ -7,7 +7,8 @@ from typing import NamedTuple
 from pannier.errors import InvalidRequestError
 
 KEYWORDS = (
-    "FROM", "ADAPTER", "DRAFT", "TEMPLATE", "SYSTEM", "RENDERER", "PARSER", "REQUIRES", "PARAMETER", "MESSAGE", "LICENSE",
+    "FROM", "ADAPTER", "DRAFT", "TEMPLATE", "SYSTEM", "RENDERER", "PARSER", "REQUIRES", "PARAMETER", "MESSAGE",
+    "LICENSE",
 )  # fmt: skip
 _KEYED = ("PARAMETER", "MESSAGE")
 _MARKS = ('"""', '"')

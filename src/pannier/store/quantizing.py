@@ -1,5 +1,6 @@
 """Quantises a GGUF with llama.cpp, in a process of its own: a bad file can abort it."""
 
+import os
 import re
 import subprocess
 import sys
@@ -38,7 +39,8 @@ def quantize(source: Path, header: Header, target: Path, name: str, progress: Ca
     number = next(number for number, known in FILE_TYPES.items() if known == name)
     command = [sys.executable, "-P", "-m", "pannier.engine.quantizing", str(source), str(target), str(number)]
     total, tail = sum(tensor.size for tensor in header.tensors), deque[str](maxlen=20)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace") as child:
+    env = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace", env=env) as child:
         assert child.stderr
         for line in child.stderr:
             tail.append(line.strip())

@@ -84,6 +84,7 @@ class Store:
 
     def tidy(self) -> None:
         """Remove what interrupted writes left behind, and old blobs that no model uses. For start-up."""
+        layouts.sweep(self.blobs.folder, self.cache_dir)
         if not os.access(self.blobs.folder, os.W_OK):
             return
         self.blobs.sweep()

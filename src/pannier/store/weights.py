@@ -12,10 +12,8 @@ from pannier.store.blobs import Blobs
 from pannier.store.header import Header, HeaderError, read_header
 from pannier.store.manifest import LAYER_PREFIX, Layer
 from pannier.store.progress import Meter, Progress, Report
-from pannier.store.quantizing import UNQUANTIZED, quantize
+from pannier.store.quantizing import quantize
 from pannier.store.sources import parts_of
-
-_DIRECT = (*UNQUANTIZED, "Q8_0")  # what the importers write by themselves
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +29,7 @@ class Intake:
     blobs: Blobs
     folder: Path  # for what is made on the way
     report: Report
+    import_as: str | None = "F16"  # the type for safetensors when none is asked for; None leaves it to the importer
 
     def layers(self, files: Mapping[str, File], quantization: str | None = None) -> list[Layer]:
         if any(name.endswith(".safetensors") for name in files):
@@ -86,7 +85,8 @@ class Intake:
             _link(source / name, file.path)
         target.mkdir()
         disk.require_space(target, sum(file.path.stat().st_size for file in files.values()))
-        first_type = quantization if quantization in _DIRECT else "F16"
+        wanted = quantization or self.import_as
+        first_type = wanted if wanted in (None, *importers.QUANTIZATIONS) else "F16"
         paths = importers.convert(source, target, first_type, self._meter("converting model"))
         return {path.name: File(path) for path in paths}
 

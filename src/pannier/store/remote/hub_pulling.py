@@ -1,0 +1,108 @@
+"""Makes a model from the files of a Hugging Face repository."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pannier.errors import InvalidRequestError
+from pannier.store import disk
+from pannier.store.creating import Creation, finish
+from pannier.store.model import DamagedError
+from pannier.store.names import DEFAULT_TAG, Name
+from pannier.store.progress import Progress, Report
+from pannier.store.quantizing import quantization_named
+from pannier.store.remote import download
+from pannier.store.remote.choosing import TEXT_FILES
+from pannier.store.remote.download import Remote
+from pannier.store.remote.hub import Hub
+from pannier.store.remote.web import MAX_DOCUMENT_BYTES, Policy
+from pannier.store.store import Store
+from pannier.store.weights import File, Intake
+
+
+def pull(store: Store, name: Name, policy: Policy, report: Report) -> None:
+    with closing(Hub(name, policy)) as hub:
+        report(Progress("pulling manifest"))
+        remotes = hub.files()
+        is_checkpoint = any(file.endswith(".safetensors") for file in remotes)
+        quantization = quantization_named(name.tag) if is_checkpoint and name.tag.lower() != DEFAULT_TAG else None
+        source = _fingerprint(remotes, quantization)
+        weights = {file: remote for file, remote in remotes.items() if file not in TEXT_FILES}
+        with download.claimed(store.blobs, source, list(weights.values()), report) as folder:
+            if _reuse(store, name, source, report):
+                return
+            if is_checkpoint:
+                _check_importable(remotes)
+            texts = _texts(remotes)
+            files = _download(store, weights, folder, report, is_checkpoint)
+            with store.blobs.scratch() as scratch:
+                layers = Intake(store.blobs, scratch, report, import_as=None).layers(files, quantization)
+            finish(store, name, layers, texts, report, source=source)
+
+
+def _fingerprint(remotes: Mapping[str, Remote], quantization: str | None) -> str:
+    versions = {file: remote.version or remote.url for file, remote in remotes.items()}
+    return hashlib.sha256(msgspec.json.encode([versions, quantization])).hexdigest()
+
+
+def _reuse(store: Store, name: Name, source: str, report: Report) -> bool:
+    """Give the name to a sound model that was made from the same files, if there is one."""
+    for model in store.models():
+        with suppress(DamagedError):
+            if model.config.source != source:
+                continue
+            report(Progress("verifying sha256 digest"))
+            if all(store.blobs.is_intact(layer.digest) for layer in model.manifest.blobs):
+                report(Progress("writing manifest"))
+                store.put(name, model.manifest_bytes)
+                return True
+    return False
+
+
+def _download(
+    store: Store, remotes: Mapping[str, Remote], folder: Path, report: Report, is_checkpoint: bool
+) -> dict[str, File]:
+    files = {
+        file: File(store.blobs.path(remote.digest), remote.digest)
+        for file, remote in remotes.items()
+        if remote.digest and store.blobs.is_intact(remote.digest)
+    }
+    needed = sum(download.missing_bytes(remote, folder) for file, remote in remotes.items() if file not in files)
+    disk.require_space(folder, needed + (sum(remote.size for remote in remotes.values()) if is_checkpoint else 0))
+    for file, remote in remotes.items():
+        # A bar for each small file of a checkpoint would bury the ones that matter.
+        shown = report if file.lower().endswith((".gguf", ".safetensors")) else lambda progress: None
+        if file not in files:
+            files[file] = File(download.download(remote, folder, shown), remote.digest)
+        shown(remote.progress(remote.size))
+    return files
+
+
+def _check_importable(remotes: Mapping[str, Remote]) -> None:
+    from pannier.store import importers  # loads numpy
+
+    importers.check_supported(_json(remotes, "config.json"))
+
+
+def _texts(remotes: Mapping[str, Remote]) -> Creation:
+    template, system = (_small(remotes, file).decode("utf-8-sig", "replace") for file in ("template", "system"))
+    return Creation(template=template, system=system, parameters=_json(remotes, "params"))
+
+
+def _json(remotes: Mapping[str, Remote], file: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_small(remotes, file) or b"{}"))
+    except (ValueError, TypeError) as error:
+        raise InvalidRequestError(f"the repository's {file} is not a JSON object: {error}") from error
+
+
+def _small(remotes: Mapping[str, Remote], file: str) -> bytes:
+    remote = remotes.get(file)
+    if remote and remote.size > MAX_DOCUMENT_BYTES:
+        raise InvalidRequestError(f"the repository's {file} has {remote.size} bytes; the limit is {MAX_DOCUMENT_BYTES}")
+    return remote.read(0, remote.size) if remote and remote.size else b""

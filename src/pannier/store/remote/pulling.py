@@ -1,0 +1,55 @@
+"""Brings a model into the store."""
+
+from contextlib import closing, suppress
+
+from pannier.errors import InvalidRequestError
+from pannier.store import disk
+from pannier.store.manifest import Layer, Manifest
+from pannier.store.names import Name, parse_name
+from pannier.store.progress import Progress, Report
+from pannier.store.remote import download
+from pannier.store.remote.registry import Registry
+from pannier.store.remote.web import Policy
+from pannier.store.store import MissingBlobError, Store
+
+HUB_HOSTS = ("hf.co", "huggingface.co")
+
+
+def pull(store: Store, model: str, policy: Policy, report: Report) -> None:
+    name = remote_name(model, policy)
+    if name.host.lower() in HUB_HOSTS:
+        from pannier.store.remote import hub_pulling  # huggingface_hub is slow to import
+
+        return hub_pulling.pull(store, name, policy, report)
+    with closing(Registry(name, policy)) as registry:
+        report(Progress("pulling manifest"))
+        manifest, data = registry.manifest()
+        with suppress(MissingBlobError):  # a model that shared a blob was deleted meanwhile: fetch that too
+            return _pull_layers(store, registry, manifest, data, report)
+        return _pull_layers(store, registry, manifest, data, report)
+
+
+def remote_name(model: str, policy: Policy) -> Name:
+    if model.startswith("http://") and not policy.insecure:
+        raise InvalidRequestError("insecure protocol http; add --insecure if you mean it")
+    return parse_name(model)
+
+
+def _pull_layers(store: Store, registry: Registry, manifest: Manifest, data: bytes, report: Report) -> None:
+    remotes = {layer: registry.blob(layer) for layer in manifest.blobs}
+    absent = {remote for layer, remote in remotes.items() if not store.blobs.has(layer)}
+    store.blobs.staging.mkdir(parents=True, exist_ok=True)
+    needed = sum(download.missing_bytes(each, download.folder_for(store.blobs, each.key)) for each in absent)
+    disk.require_space(store.blobs.folder, needed)
+    for layer, remote in remotes.items():
+        _pull_blob(store, layer, remote, report)
+    report(Progress("verifying sha256 digest"))  # each was verified before it got its name; clients expect the line
+    report(Progress("writing manifest"))
+    store.put(registry.name, data)
+
+
+def _pull_blob(store: Store, layer: Layer, remote: download.Remote, report: Report) -> None:
+    with download.claimed(store.blobs, remote.key, [remote], report) as folder:
+        if not store.blobs.is_intact(layer.digest):
+            store.blobs.add_file(download.download(remote, folder, report), layer.media_type, remote.digest)
+    report(remote.progress(remote.size))

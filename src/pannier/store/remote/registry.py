@@ -1,0 +1,92 @@
+"""One repository of a registry, with the registry's way of authenticating."""
+
+import base64
+import hashlib
+import re
+import secrets
+import time
+
+import httpx
+import msgspec
+
+from pannier.errors import InvalidRequestError, NotFoundError, PannierError
+from pannier.store.manifest import MANIFEST_TYPE, Layer, Manifest, digest_hex, parse_manifest
+from pannier.store.names import Name
+from pannier.store.remote.download import Remote
+from pannier.store.remote.identity import Identity
+from pannier.store.remote.web import Policy, Site, document, parse_url, refusal
+
+MAX_BLOB_BYTES = 1 << 42
+
+_EMPTY_BODY = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
+
+
+class _Token(msgspec.Struct):
+    token: str
+
+
+class Registry(Site):
+    def __init__(self, name: Name, policy: Policy) -> None:
+        policy.require_allowed(name.host)
+        self.name = name
+        self.base = f"{'http' if policy.insecure else 'https'}://{name.host}/v2/{name.repository}"
+        super().__init__(self.base, policy)
+
+    def blob(self, layer: Layer) -> Remote:
+        digest = f"sha256:{digest_hex(layer.digest)}"
+        return Remote(self, f"{self.base}/blobs/{digest}", layer.size, digest)
+
+    def manifest(self) -> tuple[Manifest, bytes]:
+        """The manifest of a model that can run here, and its bytes as they were sent."""
+        data = self.policy.retrying(self._manifest_bytes)
+        try:
+            manifest = parse_manifest(data)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise PannierError(f"pull model manifest: {self.url.host} sent no model's manifest") from error
+        if not manifest.of_kind("model"):
+            raise InvalidRequestError(
+                f"'{self.name}' has no GGUF weights (it is hosted, or made for MLX); pull another tag of it"
+            )
+        if max(layer.size for layer in manifest.blobs) > MAX_BLOB_BYTES:
+            raise PannierError(f"pull model manifest: it lists a file over the limit of {MAX_BLOB_BYTES} bytes")
+        return manifest, data
+
+    def require_success(self, response: httpx.Response) -> None:
+        if response.status_code in (401, 403):
+            raise PannierError(
+                f"unauthorized: {refusal(response)}; check that '{self.name.repository}' is yours and that your "
+                f"account there has this server's public key: {Identity().public_line}"
+            )
+        if not response.is_success:
+            raise PannierError(refusal(response))
+
+    def authenticate(self, challenge: str) -> bool:
+        asked = {key.lower(): value for key, value in re.findall(r'\b(\w{1,20})="([^"]*)"', challenge)}
+        if not challenge.lower().startswith("bearer ") or "realm" not in asked:
+            return False
+        realm = parse_url(asked["realm"])
+        if not self.owns(realm):
+            raise PannierError(f"{self.url.host} asks us to sign in at another address, {realm.host}; refusing")
+        query = [
+            *realm.params.multi_items(),
+            ("nonce", secrets.token_urlsafe(16)),
+            *(("scope", scope) for scope in asked.get("scope", "").split()),
+            ("service", asked.get("service", "")),
+            ("ts", str(int(time.time()))),
+        ]
+        url = realm.copy_with(params=tuple(sorted(query, key=lambda pair: pair[0])))
+        with self.request("GET", url, {"Authorization": Identity().sign(f"GET,{url},{_EMPTY_BODY}")}) as response:
+            self.require_success(response)
+            try:
+                token = msgspec.json.decode(document(response), type=_Token).token
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                return False
+        self.authorization = f"Bearer {token}" if re.fullmatch(r"[!-~]+", token) else None
+        return self.authorization is not None
+
+    def _manifest_bytes(self) -> bytes:
+        with self.request("GET", f"{self.base}/manifests/{self.name.tag}", {"Accept": MANIFEST_TYPE}) as response:
+            if response.status_code == 404:
+                raise NotFoundError("pull model manifest: file does not exist")  # clients match on these words
+            self.require_success(response)
+            return document(response)

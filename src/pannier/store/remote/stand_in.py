@@ -1,0 +1,84 @@
+"""Sparse files with the true headers of a model that is not downloaded. A dry run cannot tell them from the model."""
+
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from pannier.errors import InvalidRequestError
+from pannier.planner.plan import Files
+from pannier.settings import Settings
+from pannier.store import merging
+from pannier.store.header import parse_header, read_header, read_range
+from pannier.store.layouts import rules, writing
+from pannier.store.names import Name
+from pannier.store.remote.choosing import is_projector
+from pannier.store.remote.download import Remote
+from pannier.store.remote.pulling import HUB_HOSTS, remote_name
+from pannier.store.remote.registry import Registry
+from pannier.store.remote.web import Policy
+
+
+def stand_in(name: str, settings: Settings, folder: Path) -> Files:
+    """Write the stand-ins into `folder`. A name that starts with http:// is asked for over plain HTTP."""
+    policy = Policy(settings.allowed_registries, insecure=name.startswith("http://"), tries=3)
+    parsed = remote_name(name, policy)
+    files = (_from_hub if parsed.host.lower() in HUB_HOSTS else _from_registry)(parsed, policy, folder)
+    return _adapted(files, str(parsed), folder)
+
+
+def _from_registry(name: Name, policy: Policy, folder: Path) -> Files:
+    with closing(Registry(name, policy)) as registry:
+        manifest, _ = registry.manifest()
+        weights, projectors, adapters = (
+            [_hollow([registry.blob(layer)], folder) for layer in manifest.of_kind(kind)]
+            for kind in ("model", "projector", "adapter")
+        )
+    return Files(weights[-1], next(iter(projectors), None), tuple(adapters))
+
+
+def _from_hub(name: Name, policy: Policy, folder: Path) -> Files:
+    from pannier.store.remote.hub import Hub  # huggingface_hub is slow to import
+
+    with closing(Hub(name, policy)) as hub:
+        ggufs = {file: remote for file, remote in hub.files().items() if file.lower().endswith(".gguf")}
+        if not ggufs:
+            raise InvalidRequestError(
+                f"'{name}' is a safetensors checkpoint, which has no GGUF header to plan from; "
+                "pull it first, or plan a GGUF version of it"
+            )
+        projectors = [ggufs.pop(file) for file in list(ggufs) if is_projector(file)]
+        return Files(_hollow(list(ggufs.values()), folder), _hollow(projectors, folder) if projectors else None)
+
+
+def _hollow(parts: list[Remote], folder: Path) -> str:
+    """One sparse GGUF for a file, or for the parts of a split one."""
+    path = folder / f"{parts[0].key}.gguf"
+    path.touch()
+
+    def read_and_keep(offset: int, length: int) -> bytes:
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(data := parts[0].read(offset, length))
+        return data
+
+    headers = [parse_header(read_and_keep, parts[0].size), *(parse_header(part.read, part.size) for part in parts[1:])]
+    return _sparse(path, *merging.merged_header(headers, partial(read_range, path)))
+
+
+def _adapted(files: Files, name: str, folder: Path) -> Files:
+    """As `layouts.runnable` would leave the files, without the tensors."""
+    header = read_header(files.weights)
+    rule, read = rules.rule_for(header, name), partial(read_range, Path(files.weights))
+    if rule is None:
+        return files
+    projector = files.projector
+    if rule.vision and rules.has_vision(header) and not projector:
+        projector = _sparse(folder / "projector.gguf", *writing.encode(rule.vision(header), read))
+    return Files(_sparse(folder / "weights.gguf", *writing.encode(rule.text(header), read)), projector, files.adapters)
+
+
+def _sparse(path: Path, head: bytes, size: int) -> str:
+    with path.open("wb") as file:
+        file.write(head)
+        file.truncate(size)
+    return str(path)
