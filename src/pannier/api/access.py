@@ -21,7 +21,7 @@ def check_binding(settings: Settings) -> None:
     """Refuse to offer the server to a network by accident."""
     if not (settings.address.is_loopback or settings.api_keys or settings.admin_keys or settings.allow_unauthenticated):
         raise PannierError(
-            f"OLLAMA_HOST is {settings.address.host}, so other machines could use and delete your models without a key; "
+            f"OLLAMA_HOST is {settings.address.host}, so other machines could use and delete models without a key; "
             "set PANNIER_API_KEYS, or set PANNIER_ALLOW_UNAUTHENTICATED=1 if you trust the whole network"
         )
 

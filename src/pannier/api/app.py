@@ -1,5 +1,6 @@
 """Puts the server's parts together."""
 
+import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -7,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from starlette.routing import Router
 
-from pannier.api import anthropic, models, ollama, openai, status
+from pannier.api import anthropic, models, ollama, openai, status, ui, vectors
 from pannier.api.access import Access
 from pannier.api.front import Front
 from pannier.api.http import Backend
@@ -18,7 +19,7 @@ from pannier.fleet.fleet import Fleet
 from pannier.settings import Settings
 from pannier.store.store import Store
 
-ROUTES = [*ollama.routes, *openai.routes, *anthropic.routes, *status.routes, *models.routes]
+ROUTES = [route for module in (ollama, openai, anthropic, vectors, models, status, ui) for route in module.routes]
 
 
 def application(backend: Backend) -> Front:
@@ -28,7 +29,8 @@ def application(backend: Backend) -> Front:
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Backend]:
     """Start the parts, and stop every runner at the end."""
-    store = Store(settings.models_dir, settings.cache_dir)
+    store = Store(settings.models_dir, settings.cache_dir, keep_unused=settings.no_prune)
+    await asyncio.to_thread(store.tidy)
     fleet = Fleet(settings)
     monitor = Monitor(Metrics(fleet))
     logging.getLogger("pannier.fleet").addHandler(monitor)

@@ -12,6 +12,7 @@ from types import FrameType
 
 import uvicorn
 from prometheus_client import disable_created_metrics
+from uvicorn.loops.auto import auto_loop_factory
 
 from pannier import __version__
 from pannier.api.access import check_binding
@@ -27,13 +28,14 @@ _IDLE_CONNECTION_S = 120  # longer than clients keep theirs, so that none is clo
 _LAST_WORDS_S = 1.0
 
 
-def serve(settings: Settings) -> None:
-    """Serve until SIGTERM or SIGINT, then let open requests finish."""
+def serve(settings: Settings, listener: socket.socket | None = None) -> None:
+    """Serve until SIGTERM or SIGINT, then let open requests finish. A listener takes the place of the address."""
     check_binding(settings)
     _check_certificate(settings)
     _start_logging(settings.debug)
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    with _listen(settings) as listener, asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
+    listener = listener or _listen(settings)
+    with listener, asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
         runner.run(_serve(settings, listener))
 
 

@@ -1,0 +1,99 @@
+"""Takes translated requests to the service, and its events back."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import TypeVar
+
+from msgspec.structs import replace
+from starlette.requests import Request as HttpRequest
+
+from pannier.api.http import backend, exchange
+from pannier.chat.request import Delta, Done, Embeddings, Event, Request, Scores
+from pannier.chat.service import Service
+
+Events = AsyncGenerator[Event, None]
+Numbered = AsyncGenerator[tuple[int, Event], None]
+Result = TypeVar("Result", Embeddings, Scores)
+
+
+def ask(http: HttpRequest, request: Request) -> Events:
+    """Start an answer on the caller's account."""
+    parts, account = backend(http), exchange(http)
+    _open_account(http, request.model)
+    return parts.monitor.follow(account, parts.service.generate(replace(request, owner=account.owner)))
+
+
+async def compute(http: HttpRequest, model: str, work: Callable[[Service], Awaitable[Result]]) -> Result:
+    """Embed or rerank on the caller's account."""
+    _open_account(http, model)
+    result = await work(backend(http).service)
+    backend(http).monitor.count(exchange(http), result.usage)
+    return result
+
+
+def _open_account(http: HttpRequest, model: str) -> None:
+    backend(http).monitor.begin(exchange(http), backend(http).store.get(model).name)
+
+
+async def whole(events: Events) -> tuple[Delta, Done]:
+    """Wait for the end of an answer, and join its deltas."""
+    return (await whole_each([events]))[0]
+
+
+async def whole_each(answers: Sequence[Events]) -> list[tuple[Delta, Done]]:
+    deltas: list[list[Delta]] = [[] for _ in answers]
+    endings: dict[int, Done] = {}
+    async with aclosing(interleaved(answers)) as events:
+        async for index, event in events:
+            if isinstance(event, Delta):
+                deltas[index].append(event)
+            elif isinstance(event, Done):
+                endings[index] = event
+    return [(_joined(parts), endings[index]) for index, parts in enumerate(deltas)]
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    return Delta(
+        thinking="".join(delta.thinking for delta in deltas),
+        content="".join(delta.content for delta in deltas),
+        tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+    )
+
+
+def interleaved(answers: Sequence[Events]) -> Numbered:
+    """Run answers side by side and number their events. The first error ends them all."""
+    return _alone(answers[0]) if len(answers) == 1 else _together(answers)
+
+
+async def _alone(events: Events) -> Numbered:
+    async with aclosing(events):
+        async for event in events:
+            yield 0, event
+
+
+async def _together(answers: Sequence[Events]) -> Numbered:
+    queue: asyncio.Queue[tuple[int, Event] | Exception | None] = asyncio.Queue(len(answers))
+
+    async def pump(index: int, events: Events) -> None:
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    await queue.put((index, event))
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    pumps = [asyncio.create_task(pump(index, events)) for index, events in enumerate(answers)]
+    try:
+        for _ in pumps:
+            while item := await queue.get():
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.wait(pumps)

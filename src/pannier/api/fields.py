@@ -1,0 +1,161 @@
+"""Translations of single fields that several dialects share."""
+
+import base64
+import math
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from pannier.chat.request import Logprob, Message, Role, ThinkLevel, Tool, ToolChoice
+from pannier.errors import InvalidRequestError
+from pannier.options import INT32_MAX
+from pannier.units import parse_duration
+
+Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
+Positive = Annotated[int, Meta(ge=1, le=INT32_MAX)]
+KeepAlive = float | str | None
+Bias = dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Annotated[float, Meta(ge=-100, le=100)]]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
+Part = str | bytes  # text, or an image file
+
+ANY_OBJECT = {"type": "object"}
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_LEVELS: dict[Effort | None, bool | ThinkLevel | None] = {
+    None: None,
+    "none": False,
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "xhigh": "max",
+    "max": "max",
+    "ultra": "max",
+}
+_FOREVER_S = 100 * 365 * 86400
+
+
+class Function(Struct):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+
+
+class FunctionTool(Struct):
+    """A tool as Ollama and OpenAI's chat describe it."""
+
+    function: Function
+    type: Literal["function", ""] = "function"
+
+    def tool(self) -> Tool:
+        return Tool(self.function.name, self.function.description, self.function.parameters)
+
+
+class NamedChoice(Struct):
+    """The one tool to call. OpenAI's chat nests the name, its responses do not."""
+
+    type: Literal["function"] = "function"
+    function: Function | None = None
+    name: str = ""
+
+
+Choice = Literal["auto", "none", "required"] | NamedChoice
+
+
+def tool_choice(choice: Choice, *, parallel: bool = True) -> ToolChoice:
+    if isinstance(choice, str):
+        return ToolChoice(choice, parallel=parallel)
+    if not (name := choice.function.name if choice.function else choice.name):
+        raise InvalidRequestError("tool_choice names no function; give its name")
+    return ToolChoice("required", name, parallel)
+
+
+def refuse(**fields: object) -> None:
+    """Refuse those of the fields that are set: ignoring one would change the result."""
+    for name, value in fields.items():
+        if value:
+            raise InvalidRequestError(f"`{name}` is not supported with this value; leave it out")
+
+
+def role(name: str) -> Role:
+    if name.lower() not in _ROLES:
+        raise InvalidRequestError(f"unknown role {name[:40]!r}; the roles are {', '.join(_ROLES)}")
+    return _ROLES[name.lower()]
+
+
+def think(effort: Effort | None) -> bool | ThinkLevel | None:
+    return _LEVELS[effort]
+
+
+def keep_alive_s(value: KeepAlive) -> float | None:
+    if value is None:
+        return None
+    try:
+        seconds = parse_duration(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise InvalidRequestError(f"keep_alive: {error}") from None
+    return seconds if 0 <= seconds < _FOREVER_S else math.inf
+
+
+def logit_bias(bias: Bias) -> dict[int, float]:
+    return {int(token): value for token, value in bias.items()}
+
+
+def options(extra: dict[str, Any], **named: object) -> dict[str, Any]:
+    """Ollama's options from a dialect's own fields, over those given by name."""
+    return extra | {name: value for name, value in named.items() if value is not None}
+
+
+def top_logprobs(wanted: bool, count: int) -> int | None:
+    return count if wanted or count else None
+
+
+def image(text: str) -> bytes:
+    """An image file from base64, bare or in a data URL. Nothing is ever fetched."""
+    if text[:5].lower() == "data:":
+        text = text.partition(";base64,")[2]
+    elif "://" in text[:16]:
+        raise InvalidRequestError("the server does not fetch images; send the file in base64, as a data URL")
+    try:
+        return base64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)
+    except ValueError:
+        raise InvalidRequestError("an image is not valid base64; send the file's bytes in standard base64") from None
+
+
+def message(role: Role, parts: Sequence[Part], separator: str = "", **rest: Any) -> Message:
+    """One message from text and images, each image in its place."""
+    text: list[str] = []
+    for index, part in enumerate(parts):
+        if index and isinstance(part, str) and isinstance(parts[index - 1], str):
+            text.append(separator)
+        text.append(part if isinstance(part, str) else "[img]")
+    return Message(role, "".join(text), images=tuple(part for part in parts if isinstance(part, bytes)), **rest)
+
+
+def conversation(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """The messages, with each tool result named after the call it answers: templates want the name."""
+    names: dict[str, str] = {}
+    named = []
+    for each in messages:
+        names.update((call.id, call.name) for call in each.tool_calls if call.id)
+        unnamed = each.tool_call_id and not each.tool_name
+        named.append(replace(each, tool_name=names.get(each.tool_call_id, "")) if unnamed else each)
+    return tuple(named)
+
+
+def logprobs(entries: Iterable[Logprob]) -> list[dict[str, Any]]:
+    return [_logprob(entry) | {"top_logprobs": list(map(_logprob, entry.alternatives))} for entry in entries]
+
+
+def _logprob(entry: Logprob) -> dict[str, Any]:
+    # JSON has no minus infinity; this stand-in is OpenAI's.
+    logprob = max(entry.logprob, -9999.0)
+    return {"token": entry.piece.decode(errors="replace"), "logprob": logprob, "bytes": list(entry.piece)}

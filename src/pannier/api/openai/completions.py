@@ -1,0 +1,65 @@
+"""/v1/completions."""
+
+from typing import Any
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from pannier.api import fields
+from pannier.api.http import read
+from pannier.api.openai import choices
+from pannier.chat.request import Completion, Delta, Done, Request
+from pannier.errors import InvalidRequestError
+
+
+class CompletionBody(choices.Choosing):
+    prompt: str | list[str] = ""
+    suffix: str = ""
+    raw: bool = False  # an addition: without it the prompt goes through the model's template, as in Ollama
+    logprobs: int | None = None
+    echo: bool = False
+    best_of: int = 1
+
+    def requests(self) -> list[Request]:
+        fields.refuse(echo=self.echo, best_of=self.best_of > self.n, grammar=self.grammar, guided_json=self.guided_json)
+        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        if not 0 < len(prompts) <= choices.MAX_CHOICES or not all(prompts):
+            raise InvalidRequestError(f"prompt must be text, or up to {choices.MAX_CHOICES} texts, and none empty")
+        inputs = (Completion(prompt, suffix=self.suffix, raw=self.raw) for prompt in prompts)
+        # The reply has no place for thinking, so none is asked for.
+        return [
+            self._request(each, self.max_tokens, think=False, top_logprobs=self.logprobs, truncate=False)
+            for each in inputs
+        ]
+
+
+class _Writer(choices.Writer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    _offset = 0
+
+    def whole(self, delta: Delta, done: Done) -> dict[str, Any]:
+        return self.chunk(delta, done)
+
+    def chunk(self, delta: Delta, done: Done | None = None) -> dict[str, Any]:
+        logprobs = self._logprobs(delta) if delta.logprobs else None
+        return {"index": self.index, "text": delta.content, "logprobs": logprobs, "finish_reason": done and done.reason}
+
+    def _logprobs(self, delta: Delta) -> dict[str, Any]:
+        entries = fields.logprobs(delta.logprobs)
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offset)
+            self._offset += len(entry["token"])
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries],
+            "text_offset": offsets,
+        }
+
+
+async def create(http: HttpRequest) -> Response:
+    body = await read(http, CompletionBody)
+    return await choices.reply(http, body, body.requests(), _Writer)
