@@ -1,4 +1,4 @@
-"""What only Linux can tell: cgroups (v1 and v2) and its cores. Elsewhere the files are missing and nothing is found."""
+"""What only Linux can tell: cgroups (v1 and v2), cores and GPUs. Elsewhere the files are missing: nothing is found."""
 
 import os
 from collections.abc import Iterator
@@ -36,6 +36,12 @@ def mapped_bytes(root: Path = ROOT) -> int:
     """Page cache that some process has mapped. The kernel calls it available, but a loaded model's weights are here."""
     counts = _table(root / "proc/meminfo")
     return max(0, counts.get("Mapped:", 0) - counts.get("Shmem:", 0)) * 1024
+
+
+def gpu_vendors(root: Path = ROOT) -> set[int]:
+    """The PCI vendors of the devices that can render."""
+    vendors = (_read(node / "device/vendor").strip() for node in root.glob("sys/class/drm/renderD*"))
+    return {int(vendor, 16) for vendor in vendors if vendor}
 
 
 def _memory(group: Path) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""Asking a worker for its memory. Three messages of ggml's RPC protocol suffice, and unlike ggml they have a deadline."""
+"""Asking a worker for its memory in ggml's RPC protocol. Unlike ggml's own client, this one has a deadline."""
 
 import socket
 import struct

@@ -1,10 +1,11 @@
-"""Asking a child process to measure a model. No native code is imported here, so nothing in a file can hurt the asker."""
+"""Asking a child process to measure a model. Nothing native is imported here, so no file can hurt the asker."""
 
 import os
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -64,6 +65,7 @@ class DryRunner:
     def ask(self, question: Question) -> bytes:
         """The answer as JSON. Raises RunnerError if llama.cpp refuses the model, dies or hangs."""
         assert self._process.stdin and self._process.stdout
+        deadline = time.monotonic() + DEADLINE_S
         watchdog = threading.Timer(DEADLINE_S, self._process.kill)
         watchdog.daemon = True
         watchdog.start()
@@ -71,7 +73,7 @@ class DryRunner:
             self._process.stdin.write(msgspec.json.encode((self._files, question)) + b"\n")
             self._process.stdin.flush()
         line = self._process.stdout.readline()
-        timed_out = watchdog.finished.is_set() or not watchdog.is_alive()
+        timed_out = time.monotonic() >= deadline
         watchdog.cancel()
         if not line.endswith(b"\n"):
             why = f"no answer in {DEADLINE_S} s" if timed_out else cause(self._last_words())

@@ -37,6 +37,7 @@ _projector_usage = ggml.function(
     "mtmd", "_Z21mtmd_get_memory_usagePKc19mtmd_context_params", _ProjectorUsage, c_char_p, mtmd_cpp.mtmd_context_params
 )
 _prediction_layers = ggml.function("llama", "llama_model_n_layer_nextn", c_int32, c_void_p)
+_is_causal = ggml.function("llama", "llama_get_causal_attn", c_bool, c_void_p)
 _rollback_tokens = ggml.function("llama", "llama_n_rs_seq", c_uint32, c_void_p)
 
 
@@ -65,19 +66,20 @@ class Measurer:
         pooling = loading.is_pooling(model)
         recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        with self._context(Placement(), msgspec.structs.replace(_SMALL, rollback_tokens=1)) as context:
+            causal = bool(llama_cpp.llama_get_memory(context)) and _is_causal(context)
+            can_roll_back = _rollback_tokens(context) > 0
+        row = (vocabulary if causal else 0) + (llama_cpp.llama_model_n_embd(model) if pooling else 0)
         return Traits(
             layer_count=_layer_count(model),
             trained_tokens=llama_cpp.llama_model_n_ctx_train(model),
-            output_row_bytes=4 * (llama_cpp.llama_model_n_embd(model) if pooling else vocabulary),
+            output_row_bytes=4 * row,
             costly_slots=recurrent or llama_cpp.llama_model_n_swa(model) > 0,
-            can_roll_back=recurrent and not pooling and self._can_roll_back(),
+            can_roll_back=can_roll_back and not pooling,
             pooling=pooling,
+            causal=causal,
             projector=measure_projector(self._files.projector) if self._files.projector else None,
         )
-
-    def _can_roll_back(self) -> bool:
-        with self._context(Placement(), msgspec.structs.replace(_SMALL, rollback_tokens=1)) as context:
-            return bool(_rollback_tokens(context))
 
     def _accepts(self, cache_type: str) -> bool:
         try:
@@ -145,8 +147,8 @@ def measure_projector(path: str) -> Projector:
         raise RunnerError(f"llama.cpp cannot load the projector: {cause(''.join(complaints))}")
     sides = range(1, math.isqrt(max(0, most_tokens)) + 1)
     smaller = bisect.bisect(sides, False, key=lambda side: _try_projector(path, side * side)[0] >= size)
-    if smaller == 0 or smaller >= len(sides) - 1:  # the graph does not depend on the limit, or is that of the limit
-        return Projector(size, max(0, most_tokens) if smaller == 0 else len(sides) ** 2, non_causal)
+    if smaller in (0, len(sides)):  # the graph does not depend on the limit, or only the limit itself gives it
+        return Projector(size, max(0, most_tokens), non_causal)
     return Projector(size, sides[smaller] ** 2, non_causal)
 
 

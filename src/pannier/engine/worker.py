@@ -1,6 +1,7 @@
 """Offering this machine's devices to a server elsewhere, through llama.cpp's RPC, within a capacity."""
 
 import ctypes
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from ctypes import c_void_p
 from typing import Any
@@ -9,7 +10,7 @@ from pannier.engine import ggml
 from pannier.planner.reserves import FIRST_TIME_GPU_BYTES
 
 
-class _Offer:
+class _Offer(ABC):
     """A device whose reports and allocations pass through us, so that it never gives more than it says it has."""
 
     def __init__(self, device: int, capacity: int) -> None:
@@ -22,8 +23,8 @@ class _Offer:
         self._callbacks = ggml.ReportMemory(self._report), ggml.AllocateBuffer(self._allocate)
         slots.get_memory, memory.alloc_buffer = (ctypes.cast(each, c_void_p).value for each in self._callbacks)
 
-    def free_bytes(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def free_bytes(self) -> int: ...
 
     def _report(self, _: int, free: Any, total: Any) -> None:
         free[0], total[0] = max(0, self.free_bytes()), self.capacity

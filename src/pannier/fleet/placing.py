@@ -33,7 +33,7 @@ class Placer:
         if self._gpu_free:
             self._gpu_free_before[files] = self._gpu_free
         with self._costs(files) as costs:
-            return search.plan(costs, self._with_reserves(files, devices), self._wishes(wishes), min_tokens)
+            return search.plan(costs, self._with_reserves(files, devices), wishes, min_tokens)
 
     def grown(self, files: Files, plan: Plan, devices: Sequence[Device], pool_tokens: int) -> Plan | None:
         """The same placement with a larger pool, if the old context is freed first. Powers of two need no dry run."""
@@ -43,7 +43,7 @@ class Placer:
     def largest_context(self, files: Files, devices: Sequence[Device], wishes: Wishes) -> int:
         """The longest request under any placement, up to the trained length. No GPU is touched to find it."""
         with MeasuredCosts(files, self._notebook(files), reachable=()) as costs:
-            return search.largest_context(costs, self._with_reserves(files, devices), self._wishes(wishes))
+            return search.largest_context(costs, self._with_reserves(files, devices), wishes)
 
     def needs_rehearsal(self, files: Files, plan: Plan) -> bool:
         """A device's driver takes memory of its own on the first hard steps, unless this plan has been through them."""
@@ -74,9 +74,6 @@ class Placer:
     def _costs(self, files: Files) -> MeasuredCosts:
         reachable = [device_id for device_id, free in self._gpu_free.items() if free >= reserves.DRY_RUN_BYTES]
         return MeasuredCosts(files, self._notebook(files), reachable)
-
-    def _wishes(self, wishes: Wishes) -> Wishes:
-        return replace(wishes, spread=wishes.spread or self._settings.sched_spread)
 
     def _with_reserves(self, files: Files, devices: Sequence[Device]) -> list[Device]:
         notebook, overhead = self._notebook(files), self._settings.gpu_overhead_bytes

@@ -45,7 +45,8 @@ class Traits(Struct, frozen=True):
     output_row_bytes: int  # of one row of logits or one embedding, on the host
     costly_slots: bool = False  # each sequence has a recurrent state or a sliding window of its own
     can_roll_back: bool = False
-    pooling: bool = False
+    pooling: bool = False  # it embeds or scores passages
+    causal: bool = True  # its input can be read in chunks
     projector: Projector | None = None
 
 

@@ -51,7 +51,7 @@ class Wishes(Struct, frozen=True):
     use_mmap: bool | None = None
     cache_type: str | None = None
     flash_attention: bool | None = None
-    pool_tokens: int | None = None  # exactly this pool, however much more would fit
+    pool_tokens: int | None = None  # exactly this pool, up to the trained length, however much more would fit
     spread: bool = False
 
 

@@ -17,7 +17,7 @@ Packer = Callable[[Survey, dict[str, int]], packing.Packing | None]
 
 
 def plan(costs: Costs, devices: Sequence[Device], wishes: Wishes, min_tokens: int) -> Plan:
-    """The best plan whose pool holds `min_tokens`. If there is none, the nearest, with `fits` false. The host is last."""
+    """The best plan whose pool holds `min_tokens`. Failing that, the nearest, with `fits` false."""
     search = _Search(costs, devices, wishes, min_tokens)
     found = search.best()
     if found.fits:
@@ -46,7 +46,7 @@ class _Search:
         self.layer_limit = (
             min(wished_layers, self.traits.layer_count) if wished_layers >= 0 else self.traits.layer_count
         )
-        self.least_pool = shapes.padded(wishes.pool_tokens or min_tokens)
+        self.least_pool = shapes.padded(min(wishes.pool_tokens or 0, self.traits.trained_tokens) or min_tokens)
         self.image_max_tokens = self.traits.projector.image_max_tokens if self.traits.projector else 0
 
     def best(self) -> Plan:
@@ -87,7 +87,7 @@ class _Search:
         return list(dict.fromkeys(max(pool, self.least_pool) for pool in preferred))
 
     def _wholly(self, pool: int) -> Plan | None:
-        """Every layer on a device, giving up the least: first a spare device, then slots and batch, then the projector."""
+        """Every layer on a device. More devices are used before slots and batch shrink; the projector leaves last."""
         for projector_stays in (False, True) if self.traits.projector else (True,):
             for group, shape in self._attempts(pool):
                 if found := self._on_group(group, shape, projector_stays):
@@ -95,7 +95,8 @@ class _Search:
         return None
 
     def _attempts(self, pool: int) -> Iterator[tuple[list[Device], Shape]]:
-        ladder = shapes.ladder(self.traits, self.wishes, pool)
+        limited = self.layer_limit < self.traits.layer_count
+        ladder = self._split_ladder(pool) if limited else shapes.ladder(self.traits, self.wishes, pool)
         comfortable = [shape for shape in ladder if shapes.is_comfortable(shape, ladder[0])]
         for group in choice.groups(self.devices, spread=self.wishes.spread):
             yield from ((group, shape) for shape in comfortable)
@@ -137,11 +138,14 @@ class _Search:
             return -packed.layer_count, packed.host_experts
 
         found = None
-        for shape in sorted(shapes.ladder(self.traits, self.wishes, pool), key=merit):
+        for shape in sorted(self._split_ladder(pool), key=merit):
             found = self._confirmed(pack, self.devices, shape, HOST) or found
             if found and found.fits:
                 break
         return found
+
+    def _split_ladder(self, pool: int) -> list[Shape]:
+        return [shapes.for_split(shape, self.wishes) for shape in shapes.ladder(self.traits, self.wishes, pool)]
 
     def _confirmed(self, pack: Packer, group: Sequence[Device], shape: Shape, projector_device: str) -> Plan | None:
         """Pack, dry-run the result, and pack again with less room on any device that the run overdrew."""

@@ -18,6 +18,7 @@ ROLLBACKS = (7, 3)
 _PLAIN = ((32, BATCH, 32), (8, BATCH // 2, 8))
 _COSTLY = ((8, BATCH, 32), (4, BATCH, 32), (2, BATCH, 16), (1, BATCH, 8), (1, BATCH // 2, 8))
 _POOLING_SLOTS = 64
+_SPLIT_SLOTS = 16
 
 
 def padded(tokens: int) -> int:
@@ -44,8 +45,10 @@ def ladder(traits: Traits, wishes: Wishes, pool_tokens: int) -> list[Shape]:
     """The shapes with this pool. Each gives up something that the one before it has."""
     base = Shape(pool_tokens, 1, 1, 1, wishes.cache_type or "f16", wishes.flash_attention is not False)
     if traits.pooling:
-        batch = passage_tokens(traits)
-        return [replace(base, pool_tokens=batch, slots=_POOLING_SLOTS, batch_tokens=batch, max_outputs=batch)]
+        pool = passage_tokens(traits)
+        batch = BATCH if traits.causal else pool
+        slots = _COSTLY[0][0] if traits.costly_slots and traits.causal else _POOLING_SLOTS
+        return [replace(base, pool_tokens=pool, slots=slots, batch_tokens=batch, max_outputs=batch)]
     shapes = []
     for slots, batch, outputs in _COSTLY if traits.costly_slots else _PLAIN:
         slots = min(wishes.slots or slots, MOST_SLOTS)
@@ -57,13 +60,19 @@ def ladder(traits: Traits, wishes: Wishes, pool_tokens: int) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
+def for_split(shape: Shape, wishes: Wishes) -> Shape:
+    """A card takes over the host's layers for any batch of 32 or more, which for decoding is far slower, and which
+    llama.cpp mistakes for a lack of flash attention. So a model that is partly on the host gets fewer slots."""
+    return shape if wishes.slots else replace(shape, slots=min(shape.slots, _SPLIT_SLOTS))
+
+
 def is_comfortable(shape: Shape, best: Shape) -> bool:
     """Whether a shape is good enough to be worth sparing a device."""
     return shape.batch_tokens == best.batch_tokens and 2 * shape.slots >= best.slots
 
 
 def passage_tokens(traits: Traits) -> int:
-    """The batch of a model that embeds. A passage is read whole, so this is also the longest."""
+    """The longest passage that a model may embed. Its pool is made for that, and never grows."""
     return min(max(BATCH, padded(traits.trained_tokens)), LONGEST_PASSAGE)
 
 

@@ -1,0 +1,127 @@
+"""Making the plan that `pannier plan` asks for, and drawing it."""
+
+import json
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pannier.cli.terminal import printable, table
+from pannier.devices import host
+from pannier.errors import NotFoundError, PannierError
+from pannier.fleet.placing import Placer
+from pannier.fleet.wishes import standing_wishes
+from pannier.planner.plan import Device, Files, Plan, Share, Wishes, describe
+from pannier.settings import Settings
+from pannier.store import layouts
+from pannier.store.header import HeaderError, read_header
+from pannier.store.store import Store
+from pannier.units import format_size
+
+_BAR_WIDTH = 60
+_PARTS = {"weights": "W", "cache": "K", "compute": "C", "projector": "P", "reserve": "R"}
+
+
+def show(
+    model: str, projector: str | None, num_ctx: int | None, cards: list[int] | None, ram: int | None, *, as_json: bool
+) -> None:
+    settings = Settings.from_env()
+    placer = Placer(settings)
+    with _model(model, settings) as (files, wishes):
+        files = replace(files, projector=_gguf(Path(projector))) if projector else files
+        if cards is None:
+            devices = placer.probe()
+        else:
+            devices, wishes = [*_imagined(cards), host.probe(settings.ram_bytes)], replace(wishes, devices=None)
+        if ram is not None:
+            devices[-1] = replace(devices[-1], free_bytes=ram, total_bytes=ram)
+        plan = placer.plan(files, devices, replace(wishes, pool_tokens=num_ctx), 0)
+        longest = min(plan.context, plan.trained_tokens)
+        if longest < plan.trained_tokens and not (as_json and plan.fits):
+            longest = max(longest, placer.largest_context(files, devices, wishes))
+    if as_json:
+        print(json.dumps(describe(plan if plan.fits else replace(plan, context=longest))))
+    else:
+        print(draw(plan, longest))
+
+
+def _imagined(sizes: list[int]) -> list[Device]:
+    return [Device(f"GPU{index}", f"GPU{index}", size, size, "imagined") for index, size in enumerate(sizes)]
+
+
+@contextmanager
+def _model(name: str, settings: Settings) -> Iterator[tuple[Files, Wishes]]:
+    """The files of a GGUF, a stored model, or one that is not downloaded, of which only the header is fetched."""
+    wishes = standing_wishes(settings, settings.for_model(name))
+    if Path(name).is_file() or (name.lower().endswith(".gguf") and ":" not in Path(name).name):
+        yield Files(_gguf(Path(name))), wishes
+        return
+    try:
+        stored = Store(settings.models_dir, settings.cache_dir).get(name)
+    except NotFoundError:
+        from pannier.store.remote.stand_in import stand_in  # with the HTTP client, slow to import
+
+        with tempfile.TemporaryDirectory() as folder:
+            yield stand_in(name, settings, Path(folder)), wishes
+    else:
+        asked = {key: value for key, value in stored.parameters.items() if isinstance(value, int) and value >= 0}
+        wishes = replace(
+            wishes, gpu_layers=asked.get("num_gpu"), main_gpu=asked.get("main_gpu"), batch_tokens=asked.get("num_batch")
+        )
+        yield layouts.runnable(stored, settings.cache_dir), wishes
+
+
+def _gguf(path: Path) -> str:
+    if not path.is_file():
+        raise PannierError(f"there is no file {path}")
+    try:
+        read_header(path)
+    except HeaderError as error:
+        raise PannierError(f"{path}: {error}") from None
+    return str(path.absolute())
+
+
+def draw(plan: Plan, longest_tokens: int) -> str:
+    """A bar and a row of figures per device, then the context and the reasons."""
+    bars = table([(share.name, f"[{_bar(share)}]", _usage(share)) for share in plan.shares])
+    heading = ("", "layers", *(f"{part} {letter}" for part, letter in _PARTS.items()), "free .")
+    figures = table([heading, *map(_figures, plan.shares)])
+    sentences = (*_summary(plan, longest_tokens), *plan.reasons)
+    return "\n\n".join([bars, figures, "\n".join(textwrap.fill(printable(each), 120) for each in sentences)])
+
+
+def _bar(share: Share) -> str:
+    scale = _BAR_WIDTH / max(share.capacity, share.total, 1)
+    bar = ""
+    for letter, end in zip(_PARTS.values(), accumulate(getattr(share, part) for part in _PARTS), strict=True):
+        bar = bar.ljust(round(end * scale), letter)
+    return bar.ljust(_BAR_WIDTH, ".")
+
+
+def _usage(share: Share) -> str:
+    return f"{format_size(share.total)} of {format_size(share.capacity)}"
+
+
+def _figures(share: Share) -> tuple[str, ...]:
+    sizes = (*(getattr(share, part) for part in _PARTS), share.capacity - share.total)
+    return (share.name, str(share.layers), *(format_size(size) if size else "-" for size in sizes))
+
+
+def _summary(plan: Plan, longest_tokens: int) -> Iterator[str]:
+    shape, context = plan.shape, min(plan.context, plan.trained_tokens)
+    if not plan.fits:
+        smaller = f" The largest context that does is {longest_tokens:,} tokens." if longest_tokens else ""
+        yield f"It does not fit.{smaller}"
+        return
+    yield f"It fits, with a pool of {shape.pool_tokens:,} tokens, {shape.slots} slots and batches of {shape.batch_tokens}."
+    if context == plan.trained_tokens:
+        yield f"The largest context is {context:,} tokens, all that the model was trained for."
+    else:
+        otherwise = f", and {longest_tokens:,} if it is placed again" if longest_tokens > context else ""
+        yield f"The largest context is {context:,} tokens as it is placed here{otherwise}."
+    if plan.placement.image_max_tokens:
+        yield f"Images are scaled to at most {plan.placement.image_max_tokens:,} tokens."
