@@ -7,7 +7,7 @@ from pannier.chat.request import ToolChoice
 from tests.support.output import CALL, CALLS, WEATHER, Parsed, accepts, parse
 
 ARGUMENTS = '{"city": "Oslo", "days": 3}'
-EACH, END, COMMA = "{{- range $i, $call := .ToolCalls }}", "{{ end }}", "{{ if $i }}, {{ end }}"
+EACH, END, COMMA = "{{ range $i, $call := .ToolCalls }}", "{{ end }}", "{{ if $i }}, {{ end }}"
 NAME, VALUES = "{{ $call.Function.Name }}", "{{ json $call.Function.Arguments }}"
 ENVELOPE = f'{{"name": "{NAME}", "arguments": {VALUES}}}'
 WRITTEN = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
@@ -52,7 +52,7 @@ def test_template_with_a_thinking_switch_is_trusted_to_use_it():
     ("block", "output"),
     [
         (f"<tool_call>\n{EACH}{ENVELOPE}\n{END}</tool_call>", CALLS["hermes"]),
-        (f"[TOOL_CALLS] [{EACH}{ENVELOPE}{END}]", CALLS["mistral-v3"]),
+        (f"[TOOL_CALLS] [{EACH}{ENVELOPE}{END}]</s>", f"[TOOL_CALLS] [{WRITTEN}]"),
         (f"<|tool_call|>[{EACH}{ENVELOPE}{END}]<|/tool_call|>", f"<|tool_call|>[{WRITTEN}]<|/tool_call|>"),
         (f"{EACH}\n{ENVELOPE}{END}", WRITTEN),
         (f" functools[{EACH}{COMMA}{ENVELOPE}{END}]", f"functools[{WRITTEN}]"),

@@ -61,7 +61,7 @@ _HARMONY = Family(
     Calls(
         (
             Maybe("<|channel|>commentary"),
-            Maybe("<|channel|>analysis", written=False),
+            Maybe("<|channel|>analysis", forced=False),
             " to=functions.",
             Name(),
             Filler(r"( ?<\|constrain\|>json| json)?", "<|message|>"),
@@ -169,11 +169,11 @@ FAMILIES = {
     "functionary": Family(("<function=",), Calls(("<function=", Name(), ">", Object(), Maybe("</function>")))),
     "llama-4": Family(
         ("<|header_start|>", "ipython"),
-        Calls((Maybe("<|python_start|>", written=False), PythonList(), Maybe("<|python_end|>", written=False))),
+        Calls((Maybe("<|python_start|>", forced=False), PythonList(), Maybe("<|python_end|>", forced=False))),
     ),
     "llama-3": Family(
         ("<|start_header_id|>", "ipython", '"parameters'),
-        Calls((Maybe("<|python_tag|>", written=False), Envelope(arguments_key="parameters")), parallel=False),
+        Calls((Maybe("<|python_tag|>", forced=False), Envelope(arguments_key="parameters")), parallel=False),
     ),
 }
 

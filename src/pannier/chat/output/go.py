@@ -43,10 +43,15 @@ def calls(template: str) -> Calls | None:
         if found := _ENVELOPE.fullmatch(text):
             envelope = Envelope(found["name"], found["arguments"], listed=bool(found["list"]))
             marker = (found["before"].lstrip(),) if found["before"].strip() else ()
-            return Calls((*marker, envelope, Maybe(found["after"].rstrip())))
+            return Calls((*marker, envelope, _closing(found)))
         if found := _NAMED.fullmatch(text):
-            return Calls((found["before"].lstrip(), Name(), found["middle"], Object(), Maybe(found["after"].rstrip())))
+            return Calls((found["before"].lstrip(), Name(), found["middle"], Object(), _closing(found)))
     return None
+
+
+def _closing(found: re.Match[str]) -> Maybe:
+    """Not forced, since the text after a call may include the end of the turn."""
+    return Maybe(found["after"].rstrip(), forced=False)
 
 
 def _blocks(template: str) -> list[_Block]:

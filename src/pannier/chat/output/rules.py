@@ -191,7 +191,7 @@ class Rules:
 def _fixed(part: Part) -> str:
     match part:
         case Maybe():
-            return literal(part.text) if part.written else ""
+            return literal(part.text) + ("?" if part.text and not part.forced else "")
         case Filler():
             return _regex(part.written + re.escape(part.end))
     assert isinstance(part, str)

@@ -12,7 +12,7 @@ class Maybe:
     """A literal that the parser does not insist on."""
 
     text: str
-    written: bool = True  # by a grammar
+    forced: bool = True  # false: a grammar does not insist on it either
 
 
 @dataclass(frozen=True)
