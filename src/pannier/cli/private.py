@@ -12,6 +12,7 @@ from typing import IO
 
 from pannier.address import Address
 from pannier.cli.client import Client
+from pannier.cli.serve import warn_of_unused_devices
 from pannier.errors import PannierError
 from pannier.lifeline import exit_when_input_closes
 from pannier.settings import Settings
@@ -20,7 +21,7 @@ _GRACE_S = 5
 
 
 @contextmanager
-def private_server() -> Iterator[Client]:
+def private_server(runs_model: bool) -> Iterator[Client]:
     key = secrets.token_urlsafe(32)
     environment = os.environ | {
         "OLLAMA_HOST": "127.0.0.1:0",
@@ -30,7 +31,7 @@ def private_server() -> Iterator[Client]:
         "PANNIER_TLS_KEY": "",
         "PANNIER_DRAIN_TIMEOUT": "0",
     }
-    debug = Settings.from_env(environment).debug
+    settings = Settings.from_env(environment)
     with (
         tempfile.TemporaryFile() as log,
         # -P keeps files in the user's folder from being imported. A session of its own keeps Ctrl+C away.
@@ -39,11 +40,13 @@ def private_server() -> Iterator[Client]:
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=None if debug else log,
+            stderr=None if settings.debug else log,
             start_new_session=True,
         ) as child,
     ):
         try:
+            if runs_model:  # here, since nobody reads the child's log
+                warn_of_unused_devices(settings)
             yield _when_ready(child, key, log)
         finally:
             child.terminate()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import click
 
 from pannier.cli.command import Command
+from pannier.cli.terminal import note
 from pannier.settings import Settings, Variable
 
 
@@ -25,4 +26,12 @@ def serve(private: bool) -> None:
 
         server.serve(settings, listen_for_parent())
     else:
+        warn_of_unused_devices(settings)
         server.serve(settings)
+
+
+def warn_of_unused_devices(settings: Settings) -> None:
+    from pannier.devices import support
+
+    for warning in support.check(needs_rpc=bool(settings.workers)).warnings:
+        note(f"Warning: {warning}")

@@ -1,0 +1,37 @@
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from pannier import __version__
+from pannier.api import server as api_server
+from pannier.cli.main import pannier as group
+from pannier.devices import nvidia
+from tests.support.command import pannier
+from tests.support.server import free_port
+
+
+def test_healthy_machine_is_described(stub):
+    report = pannier(stub.env, "doctor").stdout
+
+    assert re.search(r"^Backends +CPU.*RPC", report, re.MULTILINE) and re.search(r"CPU: .+ free of ", report)
+    assert f"{stub.env['OLLAMA_MODELS']}: 0 model(s)" in report and f"Pannier {__version__} is running" in report
+
+
+def test_taken_port_is_a_problem_and_a_silent_worker_a_warning(stub):
+    stub.program = "Other/1.0"
+
+    report = pannier(stub.env | {"PANNIER_WORKERS": f"127.0.0.1:{free_port()}"}, "doctor", status=1).stdout
+
+    assert "Problem: the port is taken" in report and re.search(r"Warning: 127\S+ is not usable", report)
+
+
+@pytest.mark.parametrize("command", ["doctor", "serve"])
+def test_gpu_that_the_build_cannot_use_comes_with_the_command_that_mends_it(stub, monkeypatch, command):
+    monkeypatch.setattr("pannier.llama_build.backends", lambda: frozenset({"cpu", "rpc"}))
+    monkeypatch.setattr(nvidia, "names", lambda: ["NVIDIA RTX 4090"])
+    monkeypatch.setattr(api_server, "serve", lambda settings: None)
+
+    said = CliRunner().invoke(group, [command], env=stub.env, catch_exceptions=False).output
+
+    assert "RTX 4090" in said and "-DGGML_CUDA=" in said
