@@ -1,0 +1,61 @@
+import random
+
+from pannier.engine.drafting import Drafter, draft_lengths
+from pannier.engine.pacing import Pace
+
+CPU_MS = {1: 10, 2: 19, 3: 23, 4: 25, 8: 32, 16: 47}
+
+
+def paced(milliseconds):
+    pace = Pace()
+    for size, cost in milliseconds.items():
+        pace.record_answers(size, cost / 1000)
+    return pace.answer_seconds
+
+
+def test_guess_continues_the_longest_match_rather_than_the_latest():
+    drafter = Drafter([1, 2, 3, 4, 50, 51, 9, 3, 4, 60])
+    for token in 1, 2, 3, 4:
+        drafter.accept(token)
+
+    assert drafter.draft(2) == [50, 51]
+
+
+def test_guess_never_reaches_into_an_image():
+    drafter = Drafter([*range(20), -6, -4])
+    for token in range(18):
+        drafter.accept(token)
+
+    assert len(drafter.chances(10)) == 2
+
+
+def test_copying_is_trusted_and_noise_is_not():
+    rng = random.Random(0)
+    source = [rng.randrange(1000) for _ in range(200)]
+    copying, noise = Drafter(source), Drafter(source)
+    for token in source[:100]:
+        copying.accept(token)
+        noise.accept(rng.randrange(1000))
+
+    assert draft_lengths({"a": copying.chances(15)}, 16, paced(CPU_MS)) == {"a": 15}
+    assert draft_lengths({"a": noise.chances(15)}, 16, paced(CPU_MS)) == {}
+
+
+def test_same_guess_pays_on_a_gpu_but_not_on_a_cpu():
+    chances = {"a": [0.6, 0.35, 0.2]}
+
+    assert draft_lengths(chances, 16, paced(CPU_MS)) == {}
+    assert draft_lengths(chances, 16, paced({1: 5, 4: 5.5, 16: 7})) == {"a": 3}
+
+
+def test_room_in_a_batch_goes_to_the_surest_guesses():
+    chances = {"sure": [0.99] * 8, "unsure": [0.3, 0.1], "none": []}
+
+    assert draft_lengths(chances, 8, paced(CPU_MS)) == {"sure": 5}
+
+
+def test_prompts_are_read_in_smaller_chunks_while_answers_run():
+    pace = Pace()
+    pace.record_prompt(500, 1.0)
+
+    assert (pace.prompt_budget(streams_waiting=True), pace.prompt_budget(streams_waiting=False)) == (192, 1488)

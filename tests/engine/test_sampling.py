@@ -1,0 +1,80 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from pannier.engine.sampling import Sampler, top
+from pannier.engine.thinking import Thinking
+from pannier.engine.work import Sampling
+from pannier.errors import RunnerError
+
+PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.25, 0.2])
+
+
+def shares(history=(), **options):
+    sampler = Sampler(Sampling(**{"seed": 1, "temperature": 1, "top_k": 0, "top_p": 1} | options))
+    logits = np.log(PROBABILITIES).astype(np.float32)
+    counts = Counter(sampler.sample(logits.copy(), list(history), index) for index in range(3000))
+    return [counts[token] / 3000 for token in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
+        ({"top_p": 0.8}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"top_p": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),
+        ({"min_p": 0.2}, [0.1, 0.4, 0, 0.25, 0.2]),
+        ({"min_p": 0.3, "top_k": 40}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"typical_p": 0.4}, [0, 0, 0, 0.25, 0.2]),
+        ({"logit_bias": {1: -100, 2: np.log(8)}}, [0.1, 0, 0.4, 0.25, 0.2]),
+        ({"history": [1, 1, 3], "presence_penalty": np.log(2)}, [0.1, 0.2, 0.05, 0.125, 0.2]),
+        ({"history": [1, 1, 3], "frequency_penalty": np.log(2)}, [0.1, 0.1, 0.05, 0.125, 0.2]),
+        ({"history": [3, -7, 1], "repeat_penalty": 2, "repeat_last_n": 2}, [0.1, 0.16, 0.05, 0.25, 0.2]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_the_options_say(options, weights):
+    assert shares(**options) == pytest.approx(np.array(weights) / sum(weights), abs=0.03)
+
+
+def test_draw_depends_on_seed_and_place_alone():
+    def answer(seed, places):
+        sampler = Sampler(Sampling(seed))
+        return {place: sampler.sample(np.zeros(40, np.float32), [], place) for place in places}
+
+    assert answer(1, range(20)) == answer(1, reversed(range(20))) != answer(2, range(20))
+
+
+@pytest.mark.parametrize(("size", "count"), [(50_000, 40), (50_000, 3000), (2049, 256), (10, 40)])
+def test_top_is_what_a_full_sort_gives(size, count):
+    logits = np.random.default_rng(0).normal(size=size).astype(np.float32)
+    logits[-1] = 9
+
+    assert top(logits, count).tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
+
+
+def test_masked_tokens_are_never_candidates():
+    logits = np.full(50_000, -np.inf, np.float32)
+    logits[[7, 9]] = 1, 2
+
+    assert top(logits, 40).tolist() == [9, 7]
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 0}])
+def test_logits_that_are_not_numbers_fail_the_request(options):
+    with pytest.raises(RunnerError, match="finite"):
+        Sampler(Sampling(0, **options)).sample(np.full(5000, np.nan, np.float32), [], 0)
+
+
+def test_spent_thinking_is_closed_from_wherever_its_closing_text_had_got_to():
+    thinking = Thinking(b"</think>", budget=2)
+
+    assert not thinking.accept(b"so") and not thinking.spent
+    assert not thinking.accept(b" </th") and thinking.spent
+    assert thinking.rest == b"ink>"
+    assert thinking.overshoots(b"ink>Hi") and not thinking.overshoots(b"ink>\n")
+    assert thinking.accept(b"ink>")

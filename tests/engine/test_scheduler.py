@@ -1,0 +1,149 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pannier.engine.cells import tile_cells
+from tests.support.simulation import Simulation, next_token
+
+DOCUMENT = list(range(100, 300))
+MEMORIES = {"plain": {}, "recurrent": {"can_rewind": False}, "window": {"can_rewind": False, "window": 96}}
+any_memory = pytest.mark.parametrize("memory", MEMORIES.values(), ids=MEMORIES)
+
+
+def alone(prompt, length):
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+def good_guess(rng):
+    def draft(request):
+        guess = alone(request.tokens, rng.randrange(5))
+        return [token if rng.random() < 0.7 else 9 for token in guess]
+
+    return draft
+
+
+@any_memory
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32), slots=st.integers(1, 6), pool=st.sampled_from([128, 256, 512]), grows=st.booleans())
+def test_pool_is_never_overdrawn_and_every_request_ends_with_its_own_answer(memory, seed, slots, pool, grows):
+    rng = random.Random(seed)
+    world = Simulation(pool, slots, rng.choice([8, 64]), grows=grows, shelf_keeps=rng.random() < 0.8, **memory)
+    image = tile_cells(b"picture", 0, 12, 4) + tile_cells(b"picture", 1, 12, 12)
+    stems, asked = [[], DOCUMENT[:70], DOCUMENT[:40] + image], {}
+    for _ in range(25):
+        stem = rng.choice(stems)
+        prompt = stem + [rng.randrange(3) for _ in range(rng.choice([1, 5, 50]))]
+        length, marks = rng.choice([1, 6, 40]), rng.choice([[], [len(stem)]])
+        asked[world.add(prompt, length, rng.choice("aab"), marks)] = prompt, length
+        if len(prompt) < 150:
+            stems += [prompt[:-1], prompt + alone(prompt, length)]
+        for _ in range(rng.choice([0, 0, 3, 30])):
+            world.step(good_guess(rng), rng.choice([16, 1000]))
+        if rng.random() < 0.15 and world.open:
+            leaving = rng.choice(sorted(world.open, key=lambda request: request.id))
+            world.cancel(leaving)
+            del asked[leaving]
+        if rng.random() < 0.1:
+            world.cache.shelve_one()
+            world.step()
+            world.cache.limit_checkpoints(rng.choice([0, 200]))
+    world.finish(good_guess(rng))
+
+    assert {request: world.answers[request] for request in asked} == {r: alone(*job) for r, job in asked.items()}
+
+
+@any_memory
+def test_requests_that_arrive_together_read_their_common_prefix_once(memory):
+    world = Simulation(pool=1024, slots=8, **memory)
+    requests = [world.add([*DOCUMENT, question, 1, 2], answer_length=1) for question in range(8)]
+    world.finish()
+
+    assert world.cells_read == len(DOCUMENT) + 8 * 3
+    assert [request.cached_tokens for request in requests] == [0] + [len(DOCUMENT)] * 7
+
+
+@any_memory
+def test_next_turn_reads_only_what_is_new_even_if_the_answer_was_rewritten(memory):
+    world = Simulation(**memory)
+    world.add([*DOCUMENT, 7, 7], marks=[len(DOCUMENT)])
+    world.finish()
+    turn = world.add([*DOCUMENT, 8, 8, 8])
+    world.finish()
+
+    assert turn.cached_tokens == len(DOCUMENT)
+
+
+@any_memory
+def test_evicted_prefix_comes_back_from_the_shelf(memory):
+    world = Simulation(pool=256, slots=1, **memory)
+    for prompt in DOCUMENT, DOCUMENT[::-1], DOCUMENT:
+        request = world.add(prompt)
+        world.finish()
+
+    assert request.cached_tokens == len(DOCUMENT) - 1
+
+
+def test_owners_share_nothing():
+    world = Simulation()
+    requests = [world.add(DOCUMENT, owner=owner) for owner in "ab"]
+    world.finish()
+
+    assert [request.cached_tokens for request in requests] == [0, 0]
+
+
+def test_newest_request_is_paused_when_the_pool_fills_and_resumes_later():
+    world = Simulation(pool=256, grows=False)
+    older, newer = world.add([1] * 20, 200), world.add([2] * 20, 200)
+    world.step()
+    while newer.sequence:
+        world.step()
+
+    assert older.sequence and 0 < len(world.answers[newer]) < 200
+    world.finish()
+    assert world.answers[newer] == alone([2] * 20, 200)
+    assert world.cache.pool_tokens == 256
+
+
+def test_long_prompt_holds_up_neither_running_answers_nor_a_short_prompt():
+    world = Simulation(pool=4096)
+    running = world.add([1], 50)
+    world.step()
+    long, short = world.add(range(1000, 3000)), world.add([5] * 10)
+    step = world.step(budget=32)
+
+    assert {chunk.request: len(chunk.cells) for chunk in step.chunks} == {running: 1, short: 10, long: 22}
+
+
+@pytest.mark.parametrize("steps", [0, 1, 6], ids=["queued", "reading", "answering"])
+def test_request_that_leaves_frees_its_slot_for_the_very_next_step(steps):
+    world = Simulation(slots=1)
+    leaving, following = world.add(DOCUMENT, 100), world.add([1, 2])
+    for _ in range(steps):
+        world.step()
+    world.cancel(leaving)
+
+    assert [chunk.request for chunk in world.step().chunks] == [following]
+
+
+@any_memory
+def test_shift_keeps_the_head_and_goes_on_past_the_context(memory):
+    world = Simulation(pool=128, grows=False, **memory)
+    request = world.add(DOCUMENT[:50], 300, context=64, shift_keep=4)
+    world.finish(good_guess(random.Random(0)))
+
+    assert len(world.answers[request]) == 300
+    assert request.tokens[:4] == DOCUMENT[:4]
+    assert len(request.tokens) <= 64
+
+
+def test_answer_without_shift_ends_at_the_context():
+    world = Simulation()
+    request = world.add(DOCUMENT[:50], 300, context=64)
+    world.finish()
+
+    assert len(world.answers[request]) == 14
