@@ -9,7 +9,7 @@ _ACTION = re.compile(r"\{\{(-\s)?(.*?)(\s-)?\}\}", re.DOTALL)
 _NAME, _ARGUMENTS = "\0n", "\0a"
 _LONGEST_CALL = 1000
 _ENVELOPE = re.compile(
-    rf'(?P<before>[^{{\0]*?)(?P<list>\[\s*)?,?\s*\{{[^\0]*?"(?P<name>\w+)":\s*"?{_NAME}'
+    rf'(?P<before>[^{{\0]*?)(?P<list>\[\s*)?(,\s*)?\{{[^\0]*?"(?P<name>\w+)":\s*"?{_NAME}'
     rf'[^\0]*?"(?P<arguments>\w+)":\s*{_ARGUMENTS}[^\0]*\}},?(\s*\])?(?P<after>[^\0]*)'
 )
 _NAMED = re.compile(rf"(?P<before>[^\0]*[^\0\s][^\0]*){_NAME}(?P<middle>[^\0]*){_ARGUMENTS}(?P<after>[^\0]*)")
