@@ -7,10 +7,10 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
 from pannier.engine import loading
 from pannier.engine.actions import Checkpoint
+from pannier.engine.batch import Batch
 from pannier.engine.sampling import Logits
 from pannier.engine.scheduler import Chunk
 from pannier.errors import RunnerError
@@ -30,7 +30,7 @@ class Context:
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._threads = threads
         self._adapters = [_load_adapter(model, path) for path in adapters]
-        self._batch = _Batch(shape)
+        self._batch = Batch(shape.batch_tokens)
         self._open(shape)
 
     def resize(self, shape: Shape) -> None:
@@ -44,7 +44,7 @@ class Context:
 
     def decode(self, chunks: list[Chunk]) -> Logits:
         """Run a batch. The rows, in the chunks' order, are llama.cpp's own until the next one."""
-        outputs = self._batch.fill(chunks)
+        outputs = self._batch.fill([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
         check(llama_cpp.llama_decode(self.pointer, self._batch.native))
         if not outputs:
             llama_cpp.llama_synchronize(self.pointer)
@@ -84,45 +84,6 @@ class Context:
             adapters = (ctypes.c_void_p * count)(*self._adapters)
             pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))
             llama_cpp.llama_set_adapters_lora(self.pointer, pointers, count, (ctypes.c_float * count)(*[1.0] * count))
-
-
-class _Batch:
-    """A llama_batch over arrays of our own, which numpy fills a chunk at a time."""
-
-    def __init__(self, shape: Shape) -> None:
-        size = shape.batch_tokens
-        self._tokens, self._positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
-        self._wanted = np.zeros(size, np.int8)
-        self._ones, self._slots = np.ones(size, np.int32), np.zeros(size, np.int32)
-        self._slot_pointers = self._slots.ctypes.data + np.arange(size, dtype=np.uintp) * self._slots.itemsize
-        arrays: dict[str, NDArray[Any]] = {
-            "token": self._tokens,
-            "pos": self._positions,
-            "n_seq_id": self._ones,
-            "seq_id": self._slot_pointers,
-            "logits": self._wanted,
-        }
-        kinds: dict[str, Any] = {field[0]: field[1] for field in llama_cpp.llama_batch._fields_}
-        self.native = llama_cpp.llama_batch(
-            **{name: array.ctypes.data_as(kinds[name]) for name, array in arrays.items()}
-        )
-
-    def fill(self, chunks: list[Chunk]) -> int:
-        """Return the number of outputs."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        wanted: list[int] = []
-        for chunk in chunks:
-            count = len(chunk.cells)
-            tokens += chunk.cells
-            positions += range(chunk.position, chunk.position + count)
-            slots += [chunk.sequence.slot] * count
-            wanted += [0] * (count - chunk.outputs) + [1] * chunk.outputs
-        size = self.native.n_tokens = len(tokens)
-        self._tokens[:size], self._positions[:size] = tokens, positions
-        self._slots[:size], self._wanted[:size] = slots, wanted
-        return sum(wanted)
 
 
 def check(status: int) -> None:

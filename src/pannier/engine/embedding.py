@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import llama_cpp
@@ -11,8 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pannier.engine import loading, token_types
+from pannier.engine.batch import Batch
+from pannier.engine.context import check
 from pannier.engine.packing import Backlog, Pick
 from pannier.engine.passages import Framing, Passage
+from pannier.engine.vocabulary import Vocabulary
 from pannier.engine.work import Passages, Vectors
 from pannier.errors import InvalidRequestError, PannierError, RunnerError
 from pannier.planner.plan import HOST, Shape
@@ -47,13 +49,14 @@ class Embedder:
         self._ranks = self._pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
         self._width = 1 if self._ranks else llama_cpp.llama_model_n_embd_out(model)
         self._framing = _framing(model)
-        self._document_offset = token_types.document_offset(model) if self._ranks else None
         self._batch_tokens = min(llama_cpp.llama_n_ubatch(context), shape.max_outputs, shape.pool_tokens)
+        self._batch = Batch(self._batch_tokens)
         on_host = set(loading.allocated(context)) == {HOST}
         self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if on_host else self._batch_tokens
         can_continue = self._memory and llama_cpp.llama_get_causal_attn(context)
+        self._document_offset = token_types.document_offset(model) if self._ranks and not can_continue else None
         readable = shape.pool_tokens if can_continue else self._batch_tokens
-        self.longest_tokens: int = min(readable, llama_cpp.llama_model_n_ctx_train(model))
+        self._longest_tokens: int = min(readable, llama_cpp.llama_model_n_ctx_train(model))
         self._requests: dict[int, _Request] = {}
         self._backlog = Backlog()
         self._alone: list[_Span] = []  # to be read before the backlog, one to a batch, the last first
@@ -64,7 +67,7 @@ class Embedder:
             raise InvalidRequestError("this model is a reranker and gives no embeddings; use an embedding model")
         if not self._ranks and passages.query is not None:
             raise InvalidRequestError("this model gives embeddings and cannot rerank; use a reranker")
-        return self._framing.frame(passages, min(passages.context_tokens, self.longest_tokens))
+        return self._framing.frame(passages, min(passages.context_tokens, self._longest_tokens))
 
     def submit(self, request_id: int, passages: list[Passage]) -> None:
         rows = np.zeros((len(passages), self._width), np.float32)
@@ -125,41 +128,21 @@ class Embedder:
 
     def _run(self, spans: Sequence[_Span]) -> NDArray[np.float32]:
         """Read the spans, each as a sequence of its own, and return their pooled rows."""
-        passages, lengths = [self._passage(span.pick) for span in spans], [span.stop - span.start for span in spans]
-        tokens = np.array([t for p, s in zip(passages, spans, strict=True) for t in p.tokens[s.start : s.stop]], "i4")
-        positions = np.concatenate([np.arange(span.start, span.stop, dtype=np.int32) for span in spans])
-        embeddings = None
-        if self._document_offset is not None:
-            embeddings = token_types.embeddings(self._model, tokens)
-            in_document = positions >= np.repeat([passage.document_start for passage in passages], lengths)
-            embeddings[in_document] += self._document_offset
+        runs = [
+            (self._passage(pick).tokens[start:stop], start, slot, stop - start)
+            for slot, (pick, start, stop) in enumerate(spans)
+        ]
+        self._batch.fill(runs)
+        batch = self._batch.native
+        if (offset := self._document_offset) is not None:
+            typed = [token_types.embed(self._model, self._passage(span.pick), offset) for span in spans]
+            batch = self._batch.with_embeddings(np.concatenate(typed))
         if self._memory and spans[0].start == 0:
             llama_cpp.llama_memory_clear(self._memory, False)
-        _decode(self._context, tokens, embeddings, positions, lengths)
+        check(llama_cpp.llama_decode(self._context, batch))
         pooled = (llama_cpp.llama_get_embeddings_seq(self._context, sequence) for sequence in range(len(spans)))
         data = b"".join(ctypes.string_at(row, 4 * self._width) for row in pooled)
         return np.frombuffer(data, np.float32).reshape(len(spans), self._width)
-
-
-def _decode(
-    context: llama_cpp.llama_context_p,
-    tokens: NDArray[np.int32],
-    embeddings: NDArray[np.float32] | None,
-    positions: NDArray[np.int32],
-    lengths: list[int],
-) -> None:
-    sequences = np.arange(len(lengths), dtype=np.int32)
-    arrays = {
-        **({"token": tokens} if embeddings is None else {"embd": embeddings}),
-        "pos": positions,
-        "n_seq_id": np.ones_like(tokens),
-        "seq_id": np.repeat(sequences.ctypes.data + sequences.itemsize * sequences.astype(np.uintp), lengths),
-        "logits": np.ones(len(tokens), np.int8),
-    }
-    kinds = dict(llama_cpp.llama_batch._fields_)
-    batch = llama_cpp.llama_batch(len(tokens), **{key: arrays[key].ctypes.data_as(kinds[key]) for key in arrays})
-    if status := llama_cpp.llama_decode(context, batch):
-        raise RunnerError(f"llama.cpp failed a batch of {len(tokens)} tokens with status {status}")
 
 
 def _overflow(index: int) -> RunnerError:
@@ -169,18 +152,9 @@ def _overflow(index: int) -> RunnerError:
     )
 
 
-def _tokenize(
-    vocab: llama_cpp.llama_vocab_p, text: str, *, parse_special: bool, add_special: bool = False
-) -> list[int]:
-    data = text.encode()
-    tokens = (llama_cpp.llama_token * (3 * len(data) + 8))()
-    count = llama_cpp.llama_tokenize(vocab, data, len(data), tokens, len(tokens), add_special, parse_special)
-    return tokens[:count]
-
-
 def _framing(model: llama_cpp.llama_model_p) -> Framing:
-    vocab = llama_cpp.llama_model_get_vocab(model)
-    around = _tokenize(vocab, "", parse_special=False, add_special=True)
+    vocabulary = Vocabulary(model)
+    vocab, around = vocabulary.pointer, vocabulary.tokenize("", add_special=True)
     opens = len(around) == 2 or llama_cpp.llama_vocab_get_add_bos(vocab)
     opening, closing = (around[:1], around[1:]) if opens else ([], around)
     # BERT has one [SEP] between the halves of a pair; RoBERTa's kin close the query and then separate it.
@@ -189,10 +163,10 @@ def _framing(model: llama_cpp.llama_model_p) -> Framing:
     )
     template = llama_cpp.llama_model_chat_template(model, b"rerank")
     return Framing(
-        partial(_tokenize, vocab),
+        vocabulary.tokenize,
         opening,
         closing,
         separator=closing + [llama_cpp.llama_vocab_sep(vocab)] * doubled,
-        blank=max(llama_cpp.llama_vocab_eos(vocab), 0),
+        blank=max(vocabulary.eos, 0),
         template=template.decode(errors="replace") if template else None,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pannier.engine import ggml
+from pannier.engine.passages import Passage
 
 _find = ggml.function("llama", "_ZNK11llama_model10get_tensorEPKc", c_void_p, c_void_p, c_char_p)
 _read = ggml.function("ggml-base", "ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
@@ -32,7 +33,9 @@ def document_offset(model: llama_cpp.llama_model_p) -> NDArray[np.float32] | Non
     return np.asarray(np.subtract(rows[1], rows[0], dtype=np.float32))
 
 
-def embeddings(model: llama_cpp.llama_model_p, tokens: NDArray[np.int32]) -> NDArray[np.float32]:
-    rows = np.empty((len(tokens), llama_cpp.llama_model_n_embd(model)), np.float32)
+def embed(model: llama_cpp.llama_model_p, pair: Passage, offset: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The embeddings of a pair's tokens, with `offset` added to the document's."""
+    tokens, rows = np.array(pair.tokens, np.int32), np.empty((len(pair.tokens), len(offset)), np.float32)
     _look_up(model, tokens.ctypes.data, len(tokens), rows.ctypes.data)
+    rows[pair.document_start :] += offset
     return rows

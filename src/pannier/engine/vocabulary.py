@@ -19,13 +19,13 @@ class Vocabulary:
         self.eos = llama_cpp.llama_vocab_eos(pointer)
         self._pieces: dict[int, bytes] = {llama_cpp.LLAMA_TOKEN_NULL: b""}
 
-    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+    def tokenize(self, text: str, add_special: bool = False, *, parse_special: bool = True) -> list[int]:
         data = text.encode(errors="replace")
         room = len(data) + 8
         while True:
             tokens = np.empty(room, np.int32)
             into = tokens.ctypes.data_as(llama_cpp.llama_token_p)
-            count = llama_cpp.llama_tokenize(self.pointer, data, len(data), into, room, add_special, True)
+            count = llama_cpp.llama_tokenize(self.pointer, data, len(data), into, room, add_special, parse_special)
             if count >= 0:
                 break
             room = -count
