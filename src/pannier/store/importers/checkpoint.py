@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 T = TypeVar("T")
 
 _INDEX = "model.safetensors.index.json"
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class _Stored:
     shape: tuple[int, ...]
 
     def rows(self, start: int, stop: int) -> Floats:
-        storage, row = _STORAGE[self.dtype], math.prod(self.shape[1:])
+        storage, row = np.dtype(_STORAGE[self.dtype]), math.prod(self.shape[1:])
         offset = self.offset + start * row * storage.itemsize
         values = np.fromfile(self.path, storage, (stop - start) * row, offset=offset).reshape(-1, *self.shape[1:])
         if self.dtype == "BF16":  # the upper half of a float32

@@ -39,6 +39,10 @@ class Decoder(Struct):
     use_sliding_window: bool = False
     hidden_act: str = "silu"
 
+    def __post_init__(self) -> None:
+        if self.head_width < 2 or self.head_width % 2:
+            raise ValueError(f"heads of width {self.head_width} cannot be rotated in pairs")
+
     @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads

@@ -1,6 +1,7 @@
 """tokenizer.json and its companions as GGUF metadata: the tokens, the special ones, and the chat template."""
 
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from gguf import TokenType
@@ -73,6 +74,9 @@ def describe(checkpoint: Checkpoint, size: int, *, generates: bool) -> dict[str,
         name = splitting.byte_level_name(steps, tokenizer.model.ignore_merges)
         keys |= {"model": "gpt2", "pre": name, "tokens": tokens, "merges": _merges(tokenizer.model)}
     keys["token_type"] = types
+    text, count = Counter(keys["tokens"]).most_common(1)[0]
+    if count > 1:  # llama.cpp would abort
+        raise InvalidRequestError(f"tokenizer.json gives the token {text[:100]!r} {count} ids; each must have one")
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (
         _chat_templates(checkpoint) if generates else {}
     )
