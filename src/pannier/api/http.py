@@ -8,7 +8,7 @@ import ipaddress
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -18,14 +18,12 @@ from starlette.types import Receive, Scope, Send
 from pannier.api import body
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, HttpError, explain
+from pannier.api.monitor import Monitor
+from pannier.chat.service import Service
+from pannier.fleet.fleet import Fleet
 from pannier.settings import Settings
+from pannier.store.store import Store
 from pannier.units import format_size
-
-if TYPE_CHECKING:
-    from pannier.api.monitor import Monitor
-    from pannier.chat.service import Service
-    from pannier.fleet.fleet import Fleet
-    from pannier.store.store import Store
 
 T = TypeVar("T")
 
@@ -40,10 +38,10 @@ class Backend:
     """The server's long-lived parts."""
 
     settings: Settings
-    store: "Store"
-    fleet: "Fleet"
-    service: "Service"
-    monitor: "Monitor"
+    store: Store
+    fleet: Fleet
+    service: Service
+    monitor: Monitor
 
 
 def backend(request: Request) -> Backend:

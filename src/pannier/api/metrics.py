@@ -1,16 +1,13 @@
 """The Prometheus metrics. Every label comes from the server's own names, so no client can multiply the series."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pannier.chat.request import Usage
-
-if TYPE_CHECKING:
-    from pannier.fleet.fleet import Fleet
+from pannier.fleet.fleet import Fleet
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _RATES = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000)
@@ -26,7 +23,7 @@ _TOKENS = {
 class Metrics:
     """Touched once or twice per request, never per token."""
 
-    def __init__(self, fleet: "Fleet") -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_FleetCollector(fleet))
@@ -61,11 +58,13 @@ class Metrics:
 class _FleetCollector(Collector):
     """Reads the fleet's state at the moment of a scrape."""
 
-    def __init__(self, fleet: "Fleet") -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("pannier_queued_requests", "Requests that wait for a load", self._fleet.waiting)
+        beyond_slots = sum(max(0, loaded.requests - loaded.plan.shape.slots) for loaded in self._fleet.loaded())
+        queued = self._fleet.waiting + beyond_slots
+        yield GaugeMetricFamily("pannier_queued_requests", "Requests that wait for a load or a slot", queued)
         yield GaugeMetricFamily("pannier_snapshot_bytes", "Host memory of saved prompts", self._fleet.snapshot_bytes)
         recoveries = CounterMetricFamily("pannier_recoveries", "Runners that were replaced", labels=["cause"])
         for cause, count in self._fleet.recoveries.items():

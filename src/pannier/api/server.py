@@ -41,7 +41,7 @@ def serve(settings: Settings, listener: socket.socket | None = None) -> None:
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
     async with running(settings) as backend:
-        server = _Server(_config(backend))
+        server = _Server(configuration(backend))
         host, port = listener.getsockname()[:2]
         url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("Pannier %s is listening on %s; its live page is %s/ui.", __version__, url, url)
@@ -64,7 +64,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _config(backend: Backend) -> uvicorn.Config:
+def configuration(backend: Backend) -> uvicorn.Config:
     settings = backend.settings
     return uvicorn.Config(
         application(backend),

@@ -13,8 +13,7 @@ from pannier import __version__
 from pannier.api.http import backend, json_reply
 from pannier.fleet.status import Loaded
 from pannier.planner.plan import HOST, describe
-
-OLLAMA_VERSION = "0.33.0"  # whose interface this is; clients gate features on it
+from pannier.store.remote import OLLAMA_VERSION
 
 _FOREVER_S = 2**63 / 1e9  # as far ahead as Ollama puts it
 

@@ -1,6 +1,7 @@
 """/v1/messages: the request."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -11,6 +12,7 @@ from pannier.api import fields
 from pannier.api.answers import ask, whole
 from pannier.api.anthropic.message_writer import FRAMING, MessageWriter
 from pannier.api.http import Stream, backend, json_reply, read
+from pannier.chat import budget
 from pannier.chat.capabilities import capabilities
 from pannier.chat.request import Message, Request, ThinkLevel, Tool, ToolCall, ToolChoice
 from pannier.errors import InvalidRequestError
@@ -172,16 +174,17 @@ async def create(http: HttpRequest) -> Response:
     body = await read(http, MessagesBody)
     if body.max_tokens is None:
         raise InvalidRequestError("max_tokens is required")
-    events = ask(http, _request(http, body))
+    events = ask(http, await _request(http, body))
     writer = MessageWriter(body.model, shows_thinking=not body.thinking or body.thinking.display != "omitted")
     return Stream(writer.stream(events), FRAMING) if body.stream else json_reply(writer.whole(*await whole(events)))
 
 
 async def count_tokens(http: HttpRequest) -> Response:
-    request = _request(http, await read(http, MessagesBody))
+    request = await _request(http, await read(http, MessagesBody))
     return json_reply({"input_tokens": await backend(http).service.count_tokens(request)})
 
 
-def _request(http: HttpRequest, body: MessagesBody) -> Request:
+async def _request(http: HttpRequest, body: MessagesBody) -> Request:
     parts = backend(http)
-    return body.request(can_think="thinking" in capabilities(parts.store.get(body.model), parts.settings))
+    able = await budget.run(partial(capabilities, parts.store.get(body.model), parts.settings))
+    return body.request(can_think="thinking" in able)
