@@ -110,6 +110,7 @@ class Done(Struct, frozen=True):
     truncated_messages: int = 0
     context: tuple[int, ...] = ()  # prompt and answer, for a Completion that is not raw
     rendered: str | None = None  # for render_only
+    image_count: int = 0  # for render_only
 
 
 Event = Started | Delta | Done

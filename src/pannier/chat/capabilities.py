@@ -1,0 +1,52 @@
+"""What a stored model can do, as far as its files say."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from pannier.chat import budget
+from pannier.chat.templates import choosing
+from pannier.chat.templates.choosing import Source
+from pannier.settings import Settings
+from pannier.store.model import StoredModel
+
+_ORDER = ("completion", "embedding", "vision", "tools", "thinking", "insert")
+_POOLING_NONE, _POOLING_RANK = 0, 4
+_INFILL_KEYS = ("tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id")
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    capabilities: frozenset[str]
+    source: Source | None
+    source_with_tools: Source | None  # some models have a second template for this
+    architecture: str
+    ranks: bool  # an embedding model that gives scores, not vectors
+
+
+def capabilities(model: StoredModel, settings: Settings) -> list[str]:
+    """In Ollama's words. Only what works here is listed, whatever the model's config claims."""
+    return sorted(traits(model, settings.go_template).capabilities, key=_ORDER.index)
+
+
+def shown_template(model: StoredModel, settings: Settings) -> str:
+    """The template that renders the model's chats."""
+    source = traits(model, settings.go_template).source
+    return source.text if source else model.template or "{{ .Prompt }}"
+
+
+@lru_cache(maxsize=1024)
+def traits(model: StoredModel, prefer_go: bool | None) -> Traits:
+    budget.leave_loop()
+    header = model.header
+    pooling = header.of_architecture("pooling_type", _POOLING_NONE)
+    if pooling != _POOLING_NONE:
+        return Traits(frozenset({"embedding"}), None, None, header.architecture, pooling == _POOLING_RANK)
+    plain = str(header.metadata.get("tokenizer.chat_template", ""))
+    for_tools = str(header.metadata.get("tokenizer.chat_template.tool_use", plain))
+    source, with_tools = (choosing.choose(model, prefer_go, text) for text in (plain, for_tools))
+    found = {"completion", *(choosing.abilities(with_tools) if with_tools else ())}
+    if model.projector or header.of_architecture("vision.block_count"):
+        found.add("vision")
+    if ".Suffix" in (model.template or "") or any(key in header.metadata for key in _INFILL_KEYS):
+        found.add("insert")
+    return Traits(frozenset(found), source or with_tools, with_tools, header.architecture, ranks=False)

@@ -1,0 +1,70 @@
+"""Follows one answer from the engine's first output to its last, and accounts for it."""
+
+from time import perf_counter_ns
+
+from pannier.chat.answer import Answer
+from pannier.chat.intake import Order
+from pannier.chat.output.parser import Parser
+from pannier.chat.prompting import Built
+from pannier.chat.request import Completion, Delta, Done, Usage
+from pannier.engine.work import Ending, Output
+from pannier.errors import RunnerError
+from pannier.fleet.session import Session
+from pannier.options import Options
+
+
+class Generation:
+    def __init__(self, order: Order, options: Options, built: Built) -> None:
+        request = order.request
+        tools = () if request.tool_choice.mode == "none" else request.tools
+        parser = Parser(order.format, tools, built.answer_start, structured=request.schema is not None)
+        from_client = request.options.get("stop") is not None
+        self._answer = Answer(parser, client_stops=options.stop) if from_client else Answer(parser, options.stop)
+        self._prompt = built.prompt.tokens
+        self._reads_only = options.num_predict == 0
+        self._returns_context = isinstance(request.input, Completion) and not request.input.raw
+        self._cached = self._drafted = self._accepted = 0
+        self._began_ns, self._first_output_ns = perf_counter_ns(), 0
+        self.ended: Ending | None = None
+
+    def take(self, output: Output) -> list[Delta]:
+        self._first_output_ns = self._first_output_ns or perf_counter_ns()
+        self._cached = output.cached_tokens
+        self._drafted += output.drafted_tokens
+        self._accepted += output.accepted_tokens
+        if self._reads_only:
+            self.ended = output.ending and "length"
+            return []
+        answer, deltas = self._answer, []
+        for token in output.tokens:
+            deltas += answer.add(token)
+            if answer.stop_string is not None:
+                break
+        if output.ending or answer.stop_string is not None:
+            deltas += answer.finish()
+            self.ended = output.ending if answer.stop_string is None else "stop"
+        return deltas
+
+    async def done(self, session: Session) -> Done:
+        if not self.ended:
+            raise RunnerError("the model stopped without ending its answer; try again")
+        usage = Usage(
+            prompt_tokens=len(self._prompt),
+            cached_tokens=self._cached,
+            output_tokens=len(self._answer.tokens),
+            thinking_tokens=self._answer.thinking_tokens,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+            prompt_ns=self._first_output_ns - self._began_ns,
+            output_ns=perf_counter_ns() - self._first_output_ns,
+        )
+        context = await self._context(session) if self._returns_context else ()
+        return Done(self.ended, usage, self._answer.stop_string, context=context)
+
+    async def _context(self, session: Session) -> tuple[int, ...]:
+        """The ids of the text so far. Images have none."""
+        if self._answer.stop_string is None:
+            written = [token.id for token in self._answer.tokens]
+        else:  # the stop string may have begun inside a token
+            written = (await session.tokenize([self._answer.text()], add_special=False)).tokens
+        return (*(token for token in self._prompt if token >= 0), *written)

@@ -1,0 +1,103 @@
+"""Checks a request against its model, before the model is loaded."""
+
+from msgspec import Struct
+
+from pannier.chat import conversation
+from pannier.chat.capabilities import Traits, traits
+from pannier.chat.output.formats import PLAIN, Format
+from pannier.chat.request import Completion, Message, Request, ThinkLevel
+from pannier.chat.templates import choosing
+from pannier.chat.templates.choosing import Source
+from pannier.chat.templates.interface import Conversation
+from pannier.errors import InvalidRequestError
+from pannier.store.model import StoredModel
+
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIAS = 100
+
+
+class Order(Struct, frozen=True):
+    """A request that its model can serve."""
+
+    request: Request
+    conversation: Conversation
+    source: Source | None  # None: the text is raw, or goes between the model's infill tokens
+    format: Format
+    image_files: list[bytes]
+
+
+def is_empty(request: Request) -> bool:
+    """An empty request asks only to load or unload."""
+    given = request.input
+    return not (given.prompt or given.suffix or given.images) if isinstance(given, Completion) else not given
+
+
+def size(request: Request) -> int:
+    given = request.input
+    return len(given.prompt) + len(given.suffix) if isinstance(given, Completion) else conversation.size(given)
+
+
+def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Order:
+    _check_numbers(request)
+    given, able = request.input, traits(model, prefer_go)
+    if "completion" not in able.capabilities:
+        route = "generate" if isinstance(given, Completion) else "chat"
+        raise InvalidRequestError(f'"{request.model}" does not support {route}')
+    if request.tools and "tools" not in able.capabilities:
+        _check_renderer(model, able)
+        raise InvalidRequestError(f"{model.parsed_name.full} does not support tools")
+    if isinstance(given, Completion):
+        source, messages = _read_completion(given, model, able)
+        format = source.format if source and not given.suffix else PLAIN
+    else:
+        _check_renderer(model, able)
+        source = (able.source_with_tools if request.tools else able.source) or choosing.builtin("chatml")
+        format, messages = source.format, conversation.of_chat(given, model)
+    lifted, files = conversation.lift_images(messages)
+    if files and "vision" not in able.capabilities:
+        raise InvalidRequestError(f'"{request.model}" does not support images; choose a model with vision')
+    return Order(request, Conversation(lifted, request.tools, _think(request, format, able)), source, format, files)
+
+
+def _check_numbers(request: Request) -> None:
+    if not 0 <= (request.top_logprobs or 0) <= MAX_TOP_LOGPROBS:
+        raise InvalidRequestError(f"top_logprobs must be between 0 and {MAX_TOP_LOGPROBS}")
+    if not 0 <= (request.thinking_budget or 0) < 2**31:
+        raise InvalidRequestError(f"the thinking budget must be between 0 and {2**31 - 1} tokens")
+    if not all(abs(bias) <= MAX_LOGIT_BIAS for bias in request.logit_bias.values()):
+        raise InvalidRequestError(f"logit_bias takes values between -{MAX_LOGIT_BIAS} and {MAX_LOGIT_BIAS}")
+
+
+def _check_renderer(model: StoredModel, able: Traits) -> None:
+    if model.config.renderer and not able.source:
+        raise InvalidRequestError(
+            f'{model.name} needs Ollama\'s built-in renderer "{model.config.renderer}", which Pannier lacks, and '
+            "its GGUF has no chat template; pull a GGUF of this model from hf.co, or send raw prompts"
+        )
+
+
+def _read_completion(given: Completion, model: StoredModel, able: Traits) -> tuple[Source | None, list[Message]]:
+    alone = [Message("user", given.prompt, images=given.images)]
+    if given.raw:
+        if given.system or given.template or given.context or given.suffix:
+            raise InvalidRequestError("raw mode does not support template, system, suffix, or context")
+        return None, alone
+    if given.suffix:
+        if given.system or given.context or given.images:
+            raise InvalidRequestError("suffix does not support system, context, or images")
+        text = given.template or model.template or ""
+        return (choosing.go_source(text) if ".Suffix" in text else None), alone
+    if given.template:
+        source = choosing.go_source(given.template, model.config.parser)
+    else:
+        _check_renderer(model, able)
+        source = able.source or choosing.builtin("plain")
+    return source, conversation.of_completion(given, model)
+
+
+def _think(request: Request, format: Format, able: Traits) -> bool | ThinkLevel | None:
+    if request.think and not format.thinking and "thinking" not in able.capabilities:
+        raise InvalidRequestError(f'"{request.model}" does not support thinking')
+    if request.thinking_budget == 0:
+        return False
+    return True if request.think is None and format.thinking else request.think

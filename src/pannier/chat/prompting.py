@@ -1,0 +1,148 @@
+"""Builds the prompt of an order for a loaded model, within the request's context."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pannier.chat import budget, conversation, overflow, rendering
+from pannier.chat.intake import Order
+from pannier.chat.output.grammar import Constraint, constrain
+from pannier.chat.rendering import Draft
+from pannier.chat.request import Completion, Message, ToolChoice
+from pannier.chat.templates.choosing import go_template
+from pannier.engine.work import Image, Prompt
+from pannier.errors import InvalidRequestError, PromptTooLongError
+from pannier.fleet.session import Session
+
+# A text that is longer than both of these allow is refused unread: tokenizing it could take minutes.
+_ALWAYS_READ_CHARS = 4_000_000
+_MAX_CHARS_PER_TOKEN = 128
+
+
+class Built(Struct, frozen=True):
+    prompt: Prompt
+    text: str
+    answer_start: str  # the prompt up to where the answer starts; its end says whether thinking is open
+    constraint: Constraint
+    dropped_messages: int
+
+
+class Prompter:
+    def __init__(self, order: Order, images: Sequence[Image], session: Session, context_tokens: int) -> None:
+        self._order, self._request = order, order.request
+        self._images = images
+        self._session = session
+        self._context_tokens = context_tokens
+
+    async def whole(self) -> Built:
+        """The prompt, whether or not it fits."""
+        return await self._build(self._order.conversation.messages)
+
+    async def fitted(self, num_predict: int) -> Built:
+        """The prompt, less the oldest turns of a chat that allows it."""
+        may_cut = self._request.truncate and not isinstance(self._request.input, Completion)
+        built = await (self._shortened(num_predict) if may_cut else self.whole())
+        if len(built.prompt.tokens) >= self._context_tokens:
+            raise self._too_long(f"{len(built.prompt.tokens)} tokens")
+        return built
+
+    async def _shortened(self, num_predict: int) -> Built:
+        messages = self._order.conversation.messages
+        cuts = overflow.cuts(messages)
+        if not cuts:
+            return await self.whole()
+        with suppress(PromptTooLongError):
+            built = await self.whole()
+            if not overflow.is_crowded(len(built.prompt.tokens), self._context_tokens, num_predict):
+                return built
+        most = self._context_tokens - overflow.room_for_answer(self._context_tokens, num_predict)
+
+        async def fits(cut: int) -> bool:
+            with suppress(PromptTooLongError):
+                return len((await self._build(overflow.kept(messages, cut))).prompt.tokens) <= most
+            return False
+
+        return await self._build(overflow.kept(messages, await overflow.choose_cut(cuts, fits)))
+
+    async def _build(self, messages: tuple[Message, ...]) -> Built:
+        size = conversation.size(messages, self._request.tools)
+        if size > max(_ALWAYS_READ_CHARS, _MAX_CHARS_PER_TOKEN * self._context_tokens):
+            raise self._too_long(f"about {size} characters")
+        draft = await self._after_context(await budget.run(partial(self._draft, messages), size))
+        constraint = await self._constraint(draft)
+        answer_start, thought = draft.text + constraint.opening, self._open_thought(messages[-1])
+        if thought and (tags := self._order.format.thinking) and not tags.is_open(answer_start):
+            answer_start += tags.open
+        draft = replace(draft, text=answer_start + thought)
+        parts, marks = rendering.parts(draft, self._images)
+        prompt = await self._session.tokenize(parts, marks=marks)
+        if not prompt.tokens:
+            raise InvalidRequestError("the prompt is empty once rendered; check the model's template")
+        dropped = len(self._order.conversation.messages) - len(messages)
+        return Built(prompt, draft.text, answer_start, constraint, dropped)
+
+    def _draft(self, messages: tuple[Message, ...]) -> Draft:
+        given, source, facts = self._request.input, self._order.source, self._session.facts
+        if isinstance(given, Completion) and given.suffix:
+            return Draft(self._infill(given))
+        if not source:
+            return Draft(messages[0].content)
+        chat = replace(self._order.conversation, messages=messages)
+        draft = rendering.draft(source.load(facts), chat, with_marks=not facts.can_rewind)
+        if self._images:
+            rendering.check_images_shown(messages, draft.text)
+        return draft
+
+    def _infill(self, given: Completion) -> str:
+        if self._order.source:
+            return go_template(self._order.source.text).insert(given.prompt, given.suffix)
+        if not self._session.facts.infill:
+            raise InvalidRequestError(f"{self._request.model} does not support insert")
+        prefix, suffix, middle = self._session.facts.infill
+        return f"{prefix}{given.prompt}{suffix}{given.suffix}{middle}"
+
+    async def _after_context(self, draft: Draft) -> Draft:
+        given = self._request.input
+        if not isinstance(given, Completion) or not given.context:
+            return draft
+        if len(given.context) >= self._context_tokens:
+            raise self._too_long(f"{len(given.context)} tokens in `context` alone")
+        earlier = (await self._session.detokenize(list(given.context))).decode(errors="replace")
+        bos = self._session.facts.bos
+        # Some models' BOS opens every turn; for the others it may stand only at the start.
+        text = earlier + (draft.text if draft.text.count(bos) > 1 else draft.text.removeprefix(bos))
+        return Draft(text, tuple(mark + len(text) - len(draft.text) for mark in draft.marks[-1:]))
+
+    async def _constraint(self, draft: Draft) -> Constraint:
+        request = self._request
+        if draft.continuing and request.schema is not None:
+            raise InvalidRequestError("a format cannot continue an assistant message; drop the one or the other")
+        work = partial(
+            constrain,
+            self._order.format,
+            draft.text,
+            tools=request.tools,
+            choice=request.tool_choice,
+            schema=request.schema,
+            think=bool(self._order.conversation.think),
+            budget=request.thinking_budget,
+            continuing=draft.continuing,
+        )
+        compiles = request.schema is not None or request.tool_choice != ToolChoice()
+        return await asyncio.to_thread(work) if compiles else work()
+
+    def _open_thought(self, last: Message) -> str:
+        """The thinking of a final assistant message that has nothing else, which the model goes on with."""
+        unfinished = last.role == "assistant" and not last.content and not last.tool_calls
+        return last.thinking if unfinished and self._order.conversation.think and self._order.format.thinking else ""
+
+    def _too_long(self, amount: str) -> PromptTooLongError:
+        remedy = " or raise num_ctx" if self._context_tokens < self._session.context_tokens else ""
+        return PromptTooLongError(
+            f"the prompt has {amount} but the context holds {self._context_tokens}, the answer included; "
+            f"shorten the prompt{remedy}"
+        )

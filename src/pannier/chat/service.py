@@ -1,0 +1,162 @@
+"""Everything that a client can ask of a model, whatever dialect it speaks."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from time import perf_counter_ns
+from typing import Any
+
+from msgspec.structs import replace
+
+from pannier.chat import budget, intake, jobs, vectors
+from pannier.chat.capabilities import Traits, traits
+from pannier.chat.generation import Generation
+from pannier.chat.images import PLACEHOLDER, Decoder
+from pannier.chat.intake import Order
+from pannier.chat.prompting import Prompter
+from pannier.chat.request import Done, Embeddings, Event, Request, Scores, Started, Usage
+from pannier.engine.work import Passages, Vectors
+from pannier.errors import InvalidRequestError
+from pannier.fleet.fleet import Fleet
+from pannier.fleet.session import Session
+from pannier.options import Options, resolve
+from pannier.planner.plan import Wishes
+from pannier.settings import Settings
+from pannier.store.model import StoredModel
+from pannier.store.store import Store
+
+MAX_PASSAGES = 8192
+
+
+class Service:
+    def __init__(self, settings: Settings, store: Store, fleet: Fleet) -> None:
+        self._settings, self._store, self._fleet = settings, store, fleet
+        self._images = Decoder()
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Every refusal that can be known is raised before Started. Close the generator to cancel."""
+        arrived = perf_counter_ns()
+        model = self._store.get(request.model)
+        options = resolve(request.options, model.parameters)
+        if intake.is_empty(request):
+            yield await self._load_or_unload(model, options, request.keep_alive_s)
+            return
+        async with self._opened(request, model, options) as (order, prompter, session, load_ns):
+            built = await prompter.fitted(options.num_predict)
+            if request.render_only:
+                text = PLACEHOLDER.sub(r"[img-\1]", built.text)
+                done = Done("stop", rendered=text, image_count=len(built.prompt.images))
+            else:
+                job = jobs.job(request, options, built, session.facts, self._context_tokens(options, session))
+                yield Started(len(job.prompt.tokens))
+                generation = Generation(order, options, built)
+                async with aclosing(session.generate(job)) as outputs:
+                    async for output in outputs:
+                        for delta in generation.take(output):
+                            yield delta
+                        if generation.ended:
+                            break
+                done = await generation.done(session)
+        # The model is let go first, so that a client that is slow to read the end does not hold it.
+        usage = replace(done.usage, load_ns=load_ns, total_ns=perf_counter_ns() - arrived)
+        yield replace(done, usage=usage, truncated_messages=built.dropped_messages)
+
+    async def count_tokens(self, request: Request) -> int:
+        """The length of the request's whole prompt, whether or not it fits."""
+        model = self._store.get(request.model)
+        if intake.is_empty(request):
+            return 0
+        async with self._opened(request, model, resolve(request.options, model.parameters)) as (_, prompter, _, _):
+            return len((await prompter.whole()).prompt.tokens)
+
+    async def embed(
+        self,
+        model: str,
+        texts: list[str],
+        *,
+        truncate: bool = True,
+        dimensions: int | None = None,
+        normalize: bool = True,
+        options: Mapping[str, Any] | None = None,
+        keep_alive_s: float | None = None,
+    ) -> Embeddings:
+        if dimensions is not None and dimensions < 0:
+            raise InvalidRequestError(f"dimensions must be positive, not {dimensions}")
+        stored, able = await self._find(model)
+        if "embedding" not in able.capabilities or able.ranks:
+            raise InvalidRequestError(f'"{model}" does not support embeddings; choose an embedding model')
+        rows, usage = await self._read(stored, Passages(texts, 0, truncate), options, keep_alive_s)
+        work = partial(vectors.embeddings, rows, dimensions, normalize)
+        return Embeddings(await budget.run(work, len(rows.float32)), usage)
+
+    async def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: list[str],
+        *,
+        truncate: bool = True,
+        options: Mapping[str, Any] | None = None,
+        keep_alive_s: float | None = None,
+    ) -> Scores:
+        stored, able = await self._find(model)
+        if not able.ranks:
+            raise InvalidRequestError(f'"{model}" does not support reranking; choose a cross-encoder')
+        rows, usage = await self._read(stored, Passages(documents, 0, truncate, query), options, keep_alive_s)
+        return Scores(vectors.relevance(rows, able.architecture), usage)
+
+    async def tokenize(self, model: str, text: str) -> list[int]:
+        async with self._fleet.open(*self._as_stored(model), None) as session:
+            return (await session.tokenize([text], add_special=False)).tokens
+
+    async def detokenize(self, model: str, tokens: list[int]) -> str:
+        async with self._fleet.open(*self._as_stored(model), None) as session:
+            return (await session.detokenize(tokens)).decode(errors="replace")
+
+    def _as_stored(self, name: str) -> tuple[StoredModel, Wishes]:
+        model = self._store.get(name)
+        return model, jobs.wishes(resolve({}, model.parameters))
+
+    async def _find(self, name: str) -> tuple[StoredModel, Traits]:
+        model = self._store.get(name)
+        return model, await budget.run(partial(traits, model, self._settings.go_template))
+
+    def _context_tokens(self, options: Options, session: Session) -> int:
+        return min(options.num_ctx or self._settings.context_length or session.context_tokens, session.context_tokens)
+
+    async def _load_or_unload(self, model: StoredModel, options: Options, keep_alive_s: float | None) -> Done:
+        if keep_alive_s == 0:
+            await self._fleet.unload(model)
+            return Done("unload")
+        async with self._fleet.open(model, jobs.wishes(options), keep_alive_s):
+            return Done("load")
+
+    @asynccontextmanager
+    async def _opened(
+        self, request: Request, model: StoredModel, options: Options
+    ) -> AsyncIterator[tuple[Order, Prompter, Session, int]]:
+        """Check the request, then hold its model. The last value is the wait for that, in nanoseconds."""
+        accept = partial(intake.accept, request, model, self._settings.go_template)
+        order = await budget.run(accept, intake.size(request))
+        images = await self._images.decode(order.image_files)
+        asked = perf_counter_ns()
+        async with self._fleet.open(model, jobs.wishes(options), request.keep_alive_s) as session:
+            prompter = Prompter(order, images, session, self._context_tokens(options, session))
+            yield order, prompter, session, perf_counter_ns() - asked
+
+    async def _read(
+        self, model: StoredModel, passages: Passages, requested: Mapping[str, Any] | None, keep_alive_s: float | None
+    ) -> tuple[Vectors, Usage]:
+        arrived, options = perf_counter_ns(), resolve(requested or {}, model.parameters)
+        if len(passages.texts) > MAX_PASSAGES:
+            raise InvalidRequestError(
+                f"the request has {len(passages.texts)} inputs and the limit is {MAX_PASSAGES}; send them in parts"
+            )
+        if not passages.texts:
+            await self._load_or_unload(model, options, keep_alive_s)
+            return Vectors(b"", 1, 0), Usage()
+        async with self._fleet.open(model, jobs.wishes(options), keep_alive_s) as session:
+            load_ns = perf_counter_ns() - arrived
+            rows = await session.embed(replace(passages, context_tokens=self._context_tokens(options, session)))
+        total_ns = perf_counter_ns() - arrived
+        return rows, Usage(rows.token_count, load_ns=load_ns, prompt_ns=total_ns - load_ns, total_ns=total_ns)

@@ -1,0 +1,1 @@
+"""The two template languages, each behind the same interface: a conversation in, a prompt's text out."""

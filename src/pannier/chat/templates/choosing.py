@@ -1,0 +1,138 @@
+"""Decides, by Ollama's rules, which template renders a model's prompts and which format its answers have."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib import resources
+from typing import TYPE_CHECKING
+
+from pannier.chat import budget
+from pannier.chat.output import formats
+from pannier.chat.output.formats import Format
+from pannier.chat.templates.interface import Template
+from pannier.chat.templates.jinja import JinjaTemplate
+from pannier.engine.work import Facts
+from pannier.errors import InvalidRequestError
+from pannier.store.model import StoredModel
+
+if TYPE_CHECKING:
+    from pannier.chat.templates.go import GoTemplate
+
+MAX_TEMPLATE_CHARS = 200_000
+
+# By Ollama's name for a renderer: our template, a switch to set in it, and the parser that goes with it.
+RENDERERS = {
+    "qwen3.5": ("qwen3.5", "", "qwen3.5"),
+    "qwen3-coder": ("qwen3-coder", "", "qwen3-coder"),
+    "qwen3-vl-instruct": ("qwen3-vl", "", "qwen3-vl-instruct"),
+    "qwen3-vl-thinking": ("qwen3-vl", "thinks", "qwen3-vl-thinking"),
+    "gemma4-small": ("gemma4", "", "gemma4"),
+    "gemma4-large": ("gemma4", "large", "gemma4"),
+}
+
+_GO_TOOL_RESULTS = re.compile(r'eq \.Role "tool"|tool_response|TOOL_RESULTS')
+_JINJA_TOOL_RESULTS = re.compile(r"""tool_response|tool_results|ipython|==\s*['"]tool['"]""")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A template's text, and the format of the answers to its prompts."""
+
+    text: str
+    is_go: bool
+    format: Format
+
+    def load(self, facts: Facts) -> Template:
+        return go_template(self.text) if self.is_go else jinja_template(self.text, facts.bos, facts.eos)
+
+
+@lru_cache(maxsize=32)
+def jinja_template(text: str, bos: str, eos: str) -> JinjaTemplate:
+    budget.leave_loop()
+    return JinjaTemplate(_within_limit(text), bos, eos)
+
+
+@lru_cache(maxsize=32)
+def go_template(text: str) -> "GoTemplate":
+    budget.leave_loop()
+    from pannier.chat.templates.go import GoTemplate  # slow to import, and most models never need it
+
+    return GoTemplate(_within_limit(text))
+
+
+def _within_limit(text: str) -> str:
+    if len(text) > MAX_TEMPLATE_CHARS:
+        raise InvalidRequestError(f"the template has {len(text)} characters; the limit is {MAX_TEMPLATE_CHARS}")
+    return text
+
+
+def go_source(text: str, parser: str = "") -> Source:
+    return Source(text, True, formats.choose(text, parser or None, go=True))
+
+
+def jinja_source(text: str, parser: str = "") -> Source:
+    return Source(text, False, formats.choose(text, parser or None))
+
+
+@lru_cache(maxsize=32)
+def builtin(name: str, switch: str = "", parser: str = "") -> Source:
+    text = resources.files(__package__).joinpath("builtin", f"{name}.jinja").read_text("utf-8")
+    return jinja_source(f"{{% set {switch} = true %}}{text}" if switch else text, parser)
+
+
+def choose(model: StoredModel, prefer_go: bool | None, jinja_text: str) -> Source | None:
+    """None if the model has no template, or names a renderer that neither its file nor we have."""
+    renderer, parser, go_text = model.config.renderer, _parser(model), model.template
+    if renderer:
+        return jinja_source(jinja_text, parser) if jinja_text else _for_renderer(model)
+    if not go_text:
+        return jinja_source(jinja_text, parser) if jinja_text else None
+    go = go_source(go_text, parser)
+    if parser or prefer_go or not jinja_text:
+        return go
+    other = jinja_source(jinja_text)
+    return other if prefer_go is False or _jinja_is_better(go, other) else go
+
+
+def abilities(source: Source) -> set[str]:
+    """Which of Ollama's capabilities the template gives."""
+    takes_tools = ".Tools" in source.text if source.is_go else "tool" in source.text or "functions" in source.text
+    evidence = {
+        "tools": takes_tools and source.format.calls is not None,
+        "thinking": source.format.thinking is not None,
+        "insert": source.is_go and ".Suffix" in source.text,
+    }
+    return {name for name, present in evidence.items() if present}
+
+
+def _parser(model: StoredModel) -> str:
+    text = model.template or ""
+    harmony = model.config.model_family in ("gptoss", "gpt-oss") and "<|start|>" in text and "<|end|>" in text
+    return model.config.parser or ("harmony" if harmony else "")
+
+
+def _for_renderer(model: StoredModel) -> Source | None:
+    renderer = model.config.renderer
+    if renderer == "gemma4":
+        renderer = "gemma4-large" if _is_large_gemma(model.name.lower(), model.config.model_type) else "gemma4-small"
+    if renderer not in RENDERERS:
+        return None
+    name, switch, parser = RENDERERS[renderer]
+    return builtin(name, switch, model.config.parser or parser)
+
+
+def _is_large_gemma(name: str, parameter_count: str) -> bool:
+    if size := re.search("e[24]b|12b|26b|31b", name):
+        return not size[0].startswith("e")
+    billions = re.fullmatch(r"(\d+)(\.\d+)?B", parameter_count)
+    return billions is not None and int(billions[1]) >= 12
+
+
+def _jinja_is_better(go: Source, other: Source) -> bool:
+    go_trip = ".Tools" in go.text and ".ToolCalls" in go.text and bool(_GO_TOOL_RESULTS.search(go.text))
+    calls = "tool_calls" in other.text or "assistant_tool_call" in other.text
+    jinja_trip = calls and bool(_JINJA_TOOL_RESULTS.search(other.text))
+    of_go, of_jinja = abilities(go), abilities(other)
+    if len(of_jinja) > len(of_go):
+        return jinja_trip or not go_trip
+    return of_jinja == of_go and "tools" in of_go and jinja_trip and not go_trip

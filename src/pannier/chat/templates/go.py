@@ -1,0 +1,193 @@
+"""Ollama's Go templates. This is the only module that knows gotpl."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from datetime import date, timedelta
+from typing import Any, NoReturn
+
+import gotpl
+from gotpl import parse as syntax
+from gotpl.runtime.gofmt import sprintf
+
+from pannier.chat import budget
+from pannier.chat.request import Message
+from pannier.chat.templates import go_values
+from pannier.chat.templates.habits import merged
+from pannier.chat.templates.interface import Conversation
+from pannier.errors import InvalidRequestError
+
+_BLOCK_EDGE = re.compile(rb"\{\{-?\s*(?:(?:if|range|with|block|define)\b|(end)\b)")
+
+
+class GoTemplate:
+    def __init__(self, source: str) -> None:
+        try:
+            names = _names(_parse(source))
+            self._takes_messages = "Messages" in names
+            if not self._takes_messages and "Response" not in names:
+                source += "{{ .Response }}"
+            self._whole = _compile(source)
+            self._last_turn = self._whole if self._takes_messages else _compile(_up_to_response(source))
+        except (gotpl.TemplateError, RecursionError) as error:
+            raise InvalidRequestError(f"the template cannot be read: {error!s:.300}") from None
+
+    def render(self, conversation: Conversation, *, open_answer: bool = True) -> str:
+        """A Go template decides for itself, by the last role, whether to open an answer."""
+        messages = merged(conversation.messages)
+        common = _common_values(conversation)
+        if self._takes_messages:
+            system = "\n\n".join(message.content for message in messages if message.role == "system")
+            values = {"Messages": [go_values.message(message) for message in messages], "System": system}
+            return _execute(self._whole, common | values)
+        *earlier, last = _turns(messages)
+        texts = [_execute(self._whole, common | turn) for turn in earlier]
+        return "".join(texts) + _execute(self._last_turn, common | last)
+
+    def insert(self, prefix: str, suffix: str) -> str:
+        """The prompt for filling in the middle."""
+        return _execute(self._last_turn, _common_values(Conversation(())) | {"Prompt": prefix, "Suffix": suffix})
+
+
+def _common_values(conversation: Conversation) -> dict[str, Any]:
+    think = conversation.think
+    return {
+        **dict.fromkeys(("System", "Prompt", "Suffix", "Response"), ""),
+        "Messages": [],
+        "Tools": go_values.tools(conversation.tools),
+        "Think": bool(think),
+        "ThinkLevel": "medium" if think is True else "high" if think == "max" else think or "",
+        "IsThinkSet": think is not None,
+    }
+
+
+def _turns(messages: list[Message]) -> list[dict[str, str]]:
+    """Group messages for a template that renders one system text, prompt and response at a time."""
+    order = ("System", "Prompt", "Response")
+    turns: list[dict[str, str]] = [{}]
+    for message in messages:
+        place = {"system": 0, "user": 1, "tool": 1, "assistant": 2}[message.role]
+        if any(field in turns[-1] for field in order[place:]):
+            turns.append({})
+        turns[-1][order[place]] = message.content
+    return turns
+
+
+def _execute(template: gotpl.Template, values: dict[str, Any]) -> str:
+    output = _Output()
+    try:
+        template.render_to(output, values)  # type: ignore[arg-type]
+    except (gotpl.TemplateError, RecursionError) as error:
+        raise InvalidRequestError(f"the template fails on these messages: {error!s:.300}") from None
+    return "".join(output.pieces)
+
+
+class _Output:
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._size = 0
+
+    def write(self, text: str) -> int:
+        self._size += len(text)
+        budget.check_size(self._size)
+        self.pieces.append(text)
+        return len(text)
+
+
+class _Clock:
+    """Stands in for gotpl's budget, which only counts: it reads these at each iteration and nested template."""
+
+    max_output_chars = max_function_calls = None
+
+    @property
+    def max_iterations(self) -> None:
+        budget.check_time()
+
+    @property
+    def max_template_depth(self) -> int:
+        budget.check_time()
+        return 50
+
+
+def _compile(source: str) -> gotpl.Template:
+    """Pipe every printed value through `_print`: gotpl has no other way to print a map or a list as JSON."""
+    ends = sorted(action.pipeline.end for action in _printing_actions(_parse(source)))
+    text = source.encode()  # gotpl's offsets count bytes
+    pieces = [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
+    return gotpl.Template(
+        b" | _print".join(pieces).decode(),
+        functions=_FUNCTIONS,
+        sandbox=gotpl.SandboxPolicy(
+            allow_functions=_FUNCTIONS,
+        ),
+        budget=_Clock(),  # type: ignore[arg-type]
+    )
+
+
+def _up_to_response(source: str) -> str:
+    """The template without what follows the response, which the model is about to write."""
+    ends = [action.end for action in _printing_actions(_parse(source)) if "Response" in _names(action)]
+    if not ends:
+        return source
+    head = source.encode()[: min(ends)]
+    open_blocks = sum(-1 if end else 1 for end in _BLOCK_EDGE.findall(head))
+    return head.decode() + "{{ end }}" * open_blocks
+
+
+def _parse(source: str) -> syntax.ParsedTemplate:
+    return syntax.parse_template(source, functions=_FUNCTIONS)
+
+
+def _walk(node: Any) -> Iterator[Any]:
+    if isinstance(node, tuple):
+        for item in node:
+            yield from _walk(item)
+    elif dataclasses.is_dataclass(node):
+        yield node
+        for field in dataclasses.fields(node):
+            yield from _walk(getattr(node, field.name))
+
+
+def _names(tree: Any) -> set[str]:
+    return {name for node in _walk(tree) for name in getattr(node, "fields", ())}
+
+
+def _printing_actions(tree: Any) -> Iterator[syntax.ActionNode]:
+    return (node for node in _walk(tree) if isinstance(node, syntax.ActionNode) and not node.pipeline.declarations)
+
+
+def _printf(pattern: str, *values: Any) -> str:
+    printable = [go_values.printable(value) for value in values]
+    budget.check_format(pattern, printable)
+    return sprintf(pattern, *printable)
+
+
+def _print(*values: Any) -> str:
+    """As in Go, a space goes between two values of which neither is a string."""
+    gaps = [
+        i > 0 and not isinstance(values[i - 1], str) and not isinstance(value, str) for i, value in enumerate(values)
+    ]
+    return _printf("".join(" %v" if gap else "%v" for gap in gaps), *values)
+
+
+def _json(value: Any) -> str:
+    text = go_values.to_json(value)
+    budget.check_size(len(text))
+    return text
+
+
+def _not_for_prompts(*values: Any) -> NoReturn:
+    raise ValueError("escaping for web pages is not available in a prompt")
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "_print": go_values.printable,
+    "print": _print,
+    "printf": _printf,
+    "println": lambda *values: _printf(" ".join(["%v"] * len(values)) + "\n", *values),
+    "json": _json,
+    "toTypeScriptType": go_values.typescript_type,
+    "currentDate": lambda *ignored: date.today().isoformat(),
+    "yesterdayDate": lambda *ignored: (date.today() - timedelta(days=1)).isoformat(),
+    **dict.fromkeys(("html", "js", "urlquery"), _not_for_prompts),
+}

@@ -1,0 +1,65 @@
+"""Jinja chat templates."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from jinja2 import TemplateSyntaxError
+
+from pannier.chat.images import PLACEHOLDER_START
+from pannier.chat.templates import habits, sandbox
+from pannier.chat.templates.habits import Habit
+from pannier.chat.templates.interface import Conversation
+from pannier.errors import InvalidRequestError
+
+
+class JinjaTemplate:
+    def __init__(self, source: str, bos: str, eos: str) -> None:
+        try:
+            self._template = sandbox.compile_template(source)
+        except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+            raise InvalidRequestError(
+                f"the model's Jinja template cannot be read (line {getattr(error, 'lineno', 1)}: {error}); "
+                "create the model with a TEMPLATE of your own"
+            ) from None
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self._highest_effort = "max" if "'max'" in source or '"max"' in source else "high"
+        self._habits = habits.learn(self._render)
+        self._image_text = habits.image_text(self._render, self._habits)
+
+    def render(self, conversation: Conversation, *, open_answer: bool = True) -> str:
+        text = self._render(conversation, self._habits, open_answer)
+        # The projector writes the tokens around an image itself.
+        return text.replace(self._image_text + PLACEHOLDER_START, PLACEHOLDER_START) if self._image_text else text
+
+    def _render(self, conversation: Conversation, habit: Habit, open_answer: bool = True) -> str:
+        variables = {
+            **self._tokens,
+            **self._thinking_variables(conversation),
+            **_tool_variables(conversation, habit),
+            "messages": habits.shape(conversation.messages, habit),
+            "add_generation_prompt": open_answer,
+        }
+        try:
+            return self._template.render(variables)
+        except InvalidRequestError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequestError(f"the model's template fails on these messages: {error!s:.300}") from None
+
+    def _thinking_variables(self, conversation: Conversation) -> dict[str, Any]:
+        think = conversation.think
+        variables: dict[str, Any] = {"enable_thinking": bool(think), "thinking": bool(think)}
+        if isinstance(think, str):
+            variables["reasoning_effort"] = self._highest_effort if think == "max" else think
+        return variables
+
+
+def _tool_variables(conversation: Conversation, habit: Habit) -> dict[str, Any]:
+    # to_builtins copies: real templates change the lists and dicts that they are given.
+    functions = msgspec.to_builtins(list(conversation.tools))
+    tools = [{"type": "function", "function": function} for function in functions]
+    if Habit.FUNCTIONS_TEXT in habit:
+        text = msgspec.json.format(msgspec.json.encode(functions), indent=4).decode()
+        return {"functions": text, "datetime": datetime.now().strftime("%b %d %Y")}
+    return {"tools": tools if tools or Habit.TOOLS_ALWAYS in habit else None}
