@@ -117,7 +117,7 @@ def _summary(plan: Plan, longest_tokens: int) -> Iterator[str]:
         smaller = f" The largest context that does is {longest_tokens:,} tokens." if longest_tokens else ""
         yield f"It does not fit.{smaller}"
         return
-    yield f"It fits, with a pool of {shape.pool_tokens:,} tokens, {shape.slots} slots and batches of {shape.batch_tokens}."
+    yield f"It fits. Pool: {shape.pool_tokens:,} tokens. Slots: {shape.slots}. Batch: {shape.batch_tokens} tokens."
     if context == plan.trained_tokens:
         yield f"The largest context is {context:,} tokens, all that the model was trained for."
     else:

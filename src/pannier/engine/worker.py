@@ -61,7 +61,8 @@ class _GpuOffer(_Offer):
 
     def __init__(self, device: int, capacity: int | None) -> None:
         free, total = ggml.memory(device)
-        super().__init__(device, min(capacity or total, total))
+        # The driver's share is kept back here, since the server cannot see what it takes.
+        super().__init__(device, max(0, min(capacity or free, free - FIRST_TIME_GPU_BYTES)))
         self._used_at_start = total - free
 
     def free_bytes(self) -> int:
@@ -69,11 +70,6 @@ class _GpuOffer(_Offer):
         self._report_unlimited(self.device, ctypes.byref(free), ctypes.byref(total))
         taken = max(0, total.value - free.value - self._used_at_start)
         return min(self.capacity - taken, free.value)
-
-    def _report(self, device: int, free: Any, total: Any) -> None:
-        """Keep the driver's share back, since the server cannot see what it takes here."""
-        super()._report(device, free, total)
-        free[0] = max(0, free[0] - FIRST_TIME_GPU_BYTES)
 
 
 class Worker:

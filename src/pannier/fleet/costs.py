@@ -67,25 +67,23 @@ class MeasuredCosts:
         return {key: replace(each, weights=each.weights + self._adapters(counts[key])) for key, each in usage.items()}
 
     def _usage(self, placement: Placement, shape: Shape) -> dict[str, Usage]:
-        names = {device_id: self._name(device_id, index) for index, (device_id, _) in enumerate(placement.layers)}
-        layers = tuple((names[device_id], count) for device_id, count in placement.layers)
-        asked = Placement(layers, host_experts=placement.host_experts)
-        usage = self._ask(AskUsage(asked, shape), dict[str, Usage], asked)
-        return {device_id: usage.get(name, Usage()) for device_id, name in (*names.items(), (HOST, HOST))}
-
-    def _name(self, device_id: str, index: int) -> str:
-        if device_id in self._reachable:
-            return device_id
-        return f"{dry_runs.WORKER_STAND_IN if worker_of(device_id) else dry_runs.CARD_STAND_IN}{index}"
+        ids = [device_id for device_id, _ in placement.layers]
+        question = _question(placement, shape, real=ids)
+        if self._notebook.get(_key(question)) is None:  # what a GPU once said beats what its stand-in says now
+            question = _question(placement, shape, real=self._reachable)
+        usage = self._ask(question, dict[str, Usage])
+        names = [name for name, _ in question.placement.layers]
+        return {
+            device_id: usage.get(name, Usage()) for device_id, name in zip((*ids, HOST), (*names, HOST), strict=True)
+        }
 
     def _adapters(self, layer_count: int) -> int:
         """An adapter's tensors go where their layers are."""
         return self._adapter_bytes * layer_count // self.traits.layer_count
 
-    def _ask(self, question: Question, kind: type[T], placement: Placement = Placement()) -> T:  # noqa: B008
-        key = msgspec.json.encode(question).decode()
-        if (answer := self._notebook.get(key)) is None:
-            answer = self._child(placement).ask(question)
+    def _ask(self, question: Question, kind: type[T]) -> T:
+        if (answer := self._notebook.get(key := _key(question))) is None:
+            answer = self._child(question.placement if isinstance(question, AskUsage) else Placement()).ask(question)
             self._notebook.put(key, answer)
         return msgspec.json.decode(answer, type=kind)
 
@@ -96,3 +94,19 @@ class MeasuredCosts:
                 self._children.pop(other).close()
             self._children[cards] = DryRunner(self._files, runner_environment(placement))
         return self._children[cards]
+
+
+def _question(placement: Placement, shape: Shape, real: Collection[str]) -> AskUsage:
+    """Stand-ins are named by their place alone, so one answer serves any devices in the same roles."""
+
+    def name(index: int, device_id: str) -> str:
+        if worker_of(device_id):
+            return f"{dry_runs.WORKER_STAND_IN}{index}"
+        return device_id if device_id in real else f"{dry_runs.CARD_STAND_IN}{index}"
+
+    layers = tuple((name(index, device_id), count) for index, (device_id, count) in enumerate(placement.layers))
+    return AskUsage(Placement(layers, host_experts=placement.host_experts), shape)
+
+
+def _key(question: Question) -> str:
+    return msgspec.json.encode(question).decode()

@@ -38,7 +38,7 @@ def whole(survey: Survey, rooms: Mapping[str, int], limit: int, *, even: bool) -
     if packing.layer_count < limit:
         return None
     low, high = 0.0, 1.0
-    for _ in range(10 if even and len(rooms) > 1 else 0):
+    for _ in range(24 if even and len(rooms) > 1 else 0):
         middle = (low + high) / 2
         tighter = fill(survey, _scaled(rooms, survey.compute, middle), limit)
         if tighter.layer_count == limit:
