@@ -1,9 +1,12 @@
 """Real Ollama converts each checkpoint; adapted, the file must compute what transformers did."""
 
+import base64
+import io
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from pannier.store import layouts
 from pannier.store.blobs import hash_file
@@ -12,6 +15,7 @@ from pannier.store.store import Store
 from tests.layouts import checkpoints
 from tests.support.logits import Direct
 from tests.support.ollama import serving
+from tests.support.server import Server
 
 QUANTIZED = [f"{name}:q8_0" for name in ("gemma3", "mistral3", "qwen25vl", "qwen3vl", "qwen35")]
 NAMES = [*checkpoints.CONFIGS, *QUANTIZED]
@@ -69,3 +73,18 @@ def test_adapted_model_names_its_own_pre_tokenizer(store, name, expected):
 def test_gemma_text_is_not_given_a_leading_space(store):
     with Direct(Path(layouts.runnable(store.get("gemma3"), store.cache_dir).weights)) as model:
         assert model.tokenize("hi") == list(b"hi")
+
+
+def test_server_sees_images_with_the_encoder_inside_ollamas_file(store, tmp_path):
+    def answer(server, name, colour):
+        picture = io.BytesIO()
+        Image.new("RGB", (112, 112), colour).save(picture, "PNG")
+        message = {"role": "user", "content": "hi", "images": [base64.b64encode(picture.getvalue()).decode()]}
+        body = {"model": name, "messages": [message], "options": {"num_predict": 1}, "logprobs": True, "stream": False}
+        reply = server.http.post("/api/chat", json=body | {"top_logprobs": 5})
+        assert reply.status_code == 200, reply.text
+        return [choice["logprob"] for choice in reply.json()["logprobs"][0]["top_logprobs"]]
+
+    with Server(tmp_path, OLLAMA_MODELS=store.root) as server:
+        for name in ("gemma3", "qwen3vl"):
+            assert answer(server, name, "red") != pytest.approx(answer(server, name, "blue"), abs=0.05)
