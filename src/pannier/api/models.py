@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from pannier.api.http import backend, encode, is_local, json_reply, progress_reply, read
 from pannier.chat.capabilities import capabilities, shown_template
-from pannier.chat.templates import go
+from pannier.chat.templates.choosing import go_template
 from pannier.errors import InvalidRequestError, NotFoundError, PannierError
 from pannier.settings import Settings
 from pannier.store import disk, jobs, showing
@@ -164,7 +164,7 @@ async def create(request: Request) -> Response:
     creation = await read(request, Creation)
     creation.check()
     if creation.template:
-        await asyncio.to_thread(go.check, creation.template)
+        await asyncio.to_thread(go_template, creation.template)
     return await _run(request, jobs.Create(creation), creation.stream)
 
 

@@ -77,9 +77,10 @@ class Blobs:
 
     def sweep(self) -> None:
         """Remove what dead processes left in staging, but for downloads that are young enough to be resumed."""
-        for folder in self.staging.glob("*/"):
+        for folder in {path.with_suffix("") for path in self.staging.glob("*")}:  # a lock may have no folder
             with suppress(Timeout, OSError), self.lock(folder).acquire(blocking=False):
-                if folder.name.startswith(_SCRATCH) or time.time() - folder.stat().st_mtime > RESUMABLE_S:
+                has_download = not folder.name.startswith(_SCRATCH) and any(folder.glob("*"))
+                if not has_download or time.time() - folder.stat().st_mtime > RESUMABLE_S:
                     self.discard(folder)
 
 

@@ -10,9 +10,12 @@ from pathlib import Path
 from pannier.errors import PannierError
 from pannier.units import format_size
 
+_MORE_ROOM = "free some space or point OLLAMA_MODELS at a larger disk"
 _REMEDIES = {
-    errno.ENOSPC: "free some space or point OLLAMA_MODELS at a larger disk",
-    errno.EDQUOT: "free some space or point OLLAMA_MODELS at a larger disk",
+    errno.ENOSPC: _MORE_ROOM,
+    errno.EDQUOT: _MORE_ROOM,
+    errno.EFBIG: "point OLLAMA_MODELS at a file system that takes larger files",
+    errno.ENOENT: "a blob is missing or was deleted meanwhile; try again, or pull the model that it belongs to",
 }
 
 
@@ -35,7 +38,7 @@ def require_space(folder: Path, needed_bytes: int) -> None:
     if needed_bytes > free_bytes:
         raise DiskError(
             f"this needs {format_size(needed_bytes)} of disk but the model store has {format_size(free_bytes)} free; "
-            + _REMEDIES[errno.ENOSPC]
+            + _MORE_ROOM
         )
 
 

@@ -62,7 +62,7 @@ class Config(Struct, frozen=True, omit_defaults=True):
 
 def parse_manifest(data: bytes) -> Manifest:
     """Raises msgspec.DecodeError."""
-    return msgspec.json.decode(data, type=Manifest)
+    return msgspec.json.decode(data.decode(errors="replace"), type=Manifest)
 
 
 def digest_hex(digest: str) -> str:

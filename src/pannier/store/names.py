@@ -11,7 +11,7 @@ DEFAULT_TAG = "latest"
 
 # No part can be empty, start with a dot or hold a separator, so a name is always a safe relative path.
 _PARTS = {
-    "host": (re.compile(r"\w[\w.:-]{0,349}", re.ASCII), "at most 350 letters, digits and _ - . :"),
+    "host": (re.compile(r"\w[\w.:-]{0,254}", re.ASCII), "at most 255 letters, digits and _ - . :"),
     "namespace": (re.compile(r"\w[\w-]{0,79}", re.ASCII), "at most 80 letters, digits and _ -"),
     "model": (re.compile(r"\w[\w.-]{0,79}", re.ASCII), "at most 80 letters, digits and _ - ."),
     "tag": (re.compile(r"\w[\w.-]{0,79}", re.ASCII), "at most 80 letters, digits and _ - ."),

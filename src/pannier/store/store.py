@@ -70,7 +70,7 @@ class Store:
 
     def delete(self, name: str) -> None:
         parsed = parse_name(name)
-        if not self._path(self._spelling(parsed)).is_file():
+        if not os.path.isfile(self._path(self._spelling(parsed))):  # noqa: PTH113 (never raises)
             raise NotFoundError(f"model '{name}' not found")
         with self._locked():
             path = self._path(spelled := self._spelling(parsed))
@@ -139,12 +139,16 @@ class Store:
 
     def _spelling(self, name: Name) -> Name:
         """The name as the store spells it, as far as it is there: lookups ignore case."""
-        parts: list[str] = []
+        paths: list[tuple[str, ...]] = [()]
         for part in name:
-            entries = _entries(self._manifests.joinpath(*parts))
-            alike = (entry for entry in entries if entry.isascii() and entry.lower() == part.lower())
-            parts.append(part if part in entries else min(alike, default=part))
-        return Name(*parts)
+            alike = [
+                (*path, entry)
+                for path in paths
+                for entry in _entries(self._manifests.joinpath(*path))
+                if entry.isascii() and entry.lower() == part.lower()
+            ]
+            paths = sorted(alike, key=lambda path: (path != name[: len(path)], path)) or [(*paths[0], part)]
+        return Name(*paths[0])
 
     def _names(self, *, strict: bool = False) -> list[Name]:
         """Every file at a manifest's depth. If `strict`, so is a folder that cannot be listed."""

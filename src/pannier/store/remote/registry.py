@@ -41,7 +41,7 @@ class Registry(Site):
         data = self.policy.retrying(self._manifest_bytes)
         try:
             manifest = parse_manifest(data)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except msgspec.DecodeError as error:
             raise PannierError(f"pull model manifest: {self.url.host} sent no model's manifest") from error
         if not manifest.of_kind("model"):
             raise InvalidRequestError(
