@@ -49,6 +49,7 @@ class Batch:
 
     def with_embeddings(self, rows: NDArray[np.float32]) -> Any:
         """What was filled in, with a row of embeddings in place of each token."""
+        self._embeddings = rows  # the structure does not keep them alive
         native: Any = llama_cpp.llama_batch.from_buffer_copy(self.native)
         native.token, native.embd = None, rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         return native

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from pannier.errors import InvalidRequestError
+from pannier.store.header import read_header
 from pannier.store.importers import check_supported, convert, writing
 from tests.support import checkpoints
 
@@ -142,6 +143,21 @@ def test_index_cannot_name_a_file_outside_the_folder(tmp_path, imported):
 
     with pytest.raises(InvalidRequestError, match="the checkpoint lacks"):
         imported(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "tokens"),
+    [
+        ("sentence_bert_config.json", {"max_seq_length": 100}, 100),
+        ("tokenizer_config.json", {"model_max_length": 90}, 90),
+        ("tokenizer_config.json", {"model_max_length": int(1e30)}, 256),
+    ],
+)
+def test_embedder_has_the_length_that_its_reference_cuts_at(file, content, tokens, tmp_path, imported):
+    checkpoints.make_embedder(checkpoints.write("qwen3", tmp_path), "lasttoken")
+    (tmp_path / file).write_text(json.dumps(content))
+
+    assert read_header(imported(tmp_path)[0]).of_architecture("context_length") == tokens
 
 
 def test_pooling_that_llama_cpp_lacks_is_refused(tmp_path, imported):

@@ -111,12 +111,12 @@ def _window_pattern(config: configs.Gemma3) -> int | list[bool]:
 
 
 def _decoder(architecture: str, checkpoint: Checkpoint, config: configs.Decoder, norms: dict[str, str]) -> Draft:
-    pooled = pooling.pooling(checkpoint)
+    pooled, positions = pooling.pooling(checkpoint), config.max_position_embeddings
     draft = Draft(architecture, "F16" if pooled else "Q8_0")
     draft.describe(
         {
             "vocab_size": config.vocab_size,
-            "context_length": pooling.trained_tokens(checkpoint, config.max_position_embeddings),
+            "context_length": pooling.trained_tokens(checkpoint, positions) if pooled else positions,
             "embedding_length": config.hidden_size,
             "feed_forward_length": config.intermediate_size,
             "block_count": config.num_hidden_layers,

@@ -1,9 +1,9 @@
 """What the files of sentence-transformers say about turning a text's tokens into one vector."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from gguf import PoolingType
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from pannier.errors import InvalidRequestError
 from pannier.store.importers.checkpoint import Checkpoint
@@ -25,6 +25,7 @@ class _Module(Struct):
 
 class _Limit(Struct):
     max_seq_length: Count | None = None
+    model_max_length: Annotated[float, Meta(ge=1)] | None = None  # 1e30 stands for no limit
 
 
 def pooling(checkpoint: Checkpoint) -> PoolingType | None:
@@ -41,7 +42,9 @@ def pooling(checkpoint: Checkpoint) -> PoolingType | None:
 
 def trained_tokens(checkpoint: Checkpoint, positions: int) -> int:
     """Embedders are often tuned on fewer tokens than they have positions, and their reference cuts inputs there."""
-    return min(positions, checkpoint.read_optional("sentence_bert_config.json", _Limit).max_seq_length or positions)
+    older = checkpoint.read_optional("sentence_bert_config.json", _Limit).max_seq_length
+    newer = checkpoint.read_optional("tokenizer_config.json", _Limit).model_max_length
+    return int(min(positions, older or newer or positions))
 
 
 def _mode(config: dict[str, Any]) -> PoolingType:

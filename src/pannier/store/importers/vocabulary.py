@@ -73,6 +73,8 @@ def describe(checkpoint: Checkpoint, size: int, *, generates: bool) -> dict[str,
     else:
         name = splitting.byte_level_name(steps, tokenizer.model.ignore_merges)
         keys |= {"model": "gpt2", "pre": name, "tokens": tokens, "merges": _merges(tokenizer.model)}
+    if keys["model"] == "gemma4" and not keys["add_bos_token"]:  # llama.cpp would add one all the same
+        raise InvalidRequestError("a Metaspace tokenizer that puts no token before a text cannot be imported")
     keys["token_type"] = types
     text, count = Counter(keys["tokens"]).most_common(1)[0]
     if count > 1:  # llama.cpp would abort
