@@ -53,12 +53,13 @@ def test_settings_and_history_of_a_chat_reach_the_server(chatty):
 def test_interrupted_or_failed_turn_is_dropped_and_the_chat_goes_on(chatty):
     answer, released = chatty.replies["/api/chat"], threading.Event()
 
-    def hang(_):
+    def endless(_):
         yield {"message": {"content": "Once upon "}}
-        released.wait(60)
+        while not released.wait(0.1):  # Python misses a signal that comes just before a read, until the read ends
+            yield {"message": {"content": ""}}
 
     with Terminal(chatty.env, "run", "m") as terminal:
-        chatty.replies["/api/chat"] = hang
+        chatty.replies["/api/chat"] = endless
         terminal.enter("a story", "upon")
         terminal.type("\x03")
         terminal.expect("Stopped.")

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
     """A GGUF that recites ANSWER, and its Modelfile as Notepad saves one."""
     folder = tmp_path_factory.mktemp("modelfile")
     weights = scripted.write(folder, ["Light", " scatters", "."], cues={"<pirate>": ["Arr", "r!"]})
-    text = f"FROM ./{weights.name}\r\nSYSTEM Be brief.\r\nPARAMETER temperature 0\r\nPARAMETER mirostat 1\r\n"
+    text = f"FROM ./{weights.name}\r\nSYSTEM Be brief.\r\nPARAMETER temperature 0.25\r\nPARAMETER mirostat 1\r\n"
     (folder / "Modelfile.txt").write_bytes(text.encode("utf-8-sig"))
     return folder
 
@@ -57,7 +57,7 @@ def test_life_of_a_model(env):
 def test_show(env):
     lines = rows(pannier(env, "show", "cli-sky", "-v").stdout)
 
-    assert all(row in lines for row in (["architecture", "llama"], ["temperature", "0"], ["llama.block_count", "1"]))
+    assert all(row in lines for row in (["architecture", "llama"], ["temperature", "0.25"], ["llama.block_count", "1"]))
     assert any(row[:2] == ["output_norm.weight", "F32"] for row in lines)
     assert pannier(env, "show", "cli-sky", "--system").stdout == "Be brief."
     assert "together" in pannier(env, "show", "cli-sky", "--system", "--license", status=1).stderr

@@ -26,7 +26,7 @@ def private_server(runs_model: bool) -> Iterator[Client]:
     environment = os.environ | {
         "OLLAMA_HOST": "127.0.0.1:0",
         "PANNIER_ADMIN_KEYS": key,
-        "PANNIER_API_KEYS": "",
+        "PANNIER_API_KEYS": key,
         "PANNIER_TLS_CERT": "",
         "PANNIER_TLS_KEY": "",
         "PANNIER_DRAIN_TIMEOUT": "0",
