@@ -96,7 +96,7 @@ def choose(model: StoredModel, prefer_go: bool | None, jinja_text: str) -> Sourc
 
 def abilities(source: Source) -> set[str]:
     """Which of Ollama's capabilities the template gives."""
-    takes_tools = ".Tools" in source.text if source.is_go else "tool" in source.text or "functions" in source.text
+    takes_tools = ".Tools" in source.text if source.is_go else "tools" in source.text or "tool_call" in source.text
     evidence = {
         "tools": takes_tools and source.format.calls is not None,
         "thinking": source.format.thinking is not None,

@@ -22,6 +22,7 @@ class Habit(Flag):
     PARTS = auto()  # content is a list of typed parts
     TOOLS_ALWAYS = auto()  # no tools is an empty list
     FUNCTIONS_TEXT = auto()  # tools are JSON text in `functions`
+    TOOLS_IN_SYSTEM = auto()  # it shows calls, and leaves the list of tools to the system message
     NO_SYSTEM = auto()
     ONE_SYSTEM = auto()  # and only at the start
     ALTERNATING = auto()  # no two messages of one role in a row
@@ -29,6 +30,7 @@ class Habit(Flag):
     NULL_CONTENT = auto()  # calls are shown only where the content is null
     SHORT_IDS = auto()  # of nine letters and digits
     NAMED_IDS = auto()  # the id of a call is all that names its function
+    THINKING_ALWAYS = auto()  # no thinking is an empty string
     THINKING_ONLY = auto()  # a message with calls has thinking or content, not both
 
 
@@ -46,6 +48,7 @@ _TOOLS = (Tool("sample_tool", "A tool", _PARAMETERS),)
 # A sample, the words that its prompt must show, and the habits that may be the reason if it does not.
 _TRIALS: list[tuple[Conversation, str, Habit]] = [
     (Conversation((_USER,)), "user", Habit.PARTS | Habit.TOOLS_ALWAYS | Habit.FUNCTIONS_TEXT),
+    (Conversation((_USER, _ANSWER, _NEXT)), "answer", Habit.THINKING_ALWAYS),
     (Conversation((_SYSTEM, _USER)), "system user", Habit.NO_SYSTEM | Habit.ALTERNATING),
     (Conversation((_USER, _NEXT)), "user next", Habit.ALTERNATING),
     (
@@ -53,6 +56,7 @@ _TRIALS: list[tuple[Conversation, str, Habit]] = [
         "system late next",
         Habit.ONE_SYSTEM | Habit.ALTERNATING,
     ),
+    (Conversation((_USER,), _TOOLS), "tool", Habit.TOOLS_IN_SYSTEM),
     (
         Conversation((_USER, _CALL, _RESULT), _TOOLS),
         "call argument result",
@@ -99,10 +103,14 @@ def _shows(text: str, words: str) -> bool:
     return not printed_as_python and all(f"sample_{word}" in text for word in words.split())
 
 
-def shape(messages: Sequence[Message], habit: Habit) -> list[dict[str, Any]]:
+def shape(conversation: Conversation, habit: Habit) -> list[dict[str, Any]]:
     """Fresh copies of the messages, in the form that a template with these habits reads."""
+    messages: Sequence[Message] = conversation.messages
     if not habit:
         return [_plain(message) for message in messages]
+    if Habit.TOOLS_IN_SYSTEM in habit and conversation.tools:
+        at = int(messages[0].role == "system")
+        messages = [*merged([*messages[:at], _tool_list(conversation.tools)]), *messages[at:]]
     if Habit.NO_SYSTEM in habit:
         messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
     elif Habit.ONE_SYSTEM in habit:
@@ -128,6 +136,14 @@ def merged(messages: Sequence[Message]) -> list[Message]:
             calls = tuple(call for message in group for call in message.tool_calls)
             result.append(Message(role, content, thinking, tool_calls=calls))
     return result
+
+
+def _tool_list(tools: Sequence[Tool]) -> Message:
+    entries = []
+    for tool in tools:
+        parameters = json.dumps(tool.parameters, ensure_ascii=False)
+        entries.append(f"### {tool.name}\nDescription: {tool.description}\n\nParameters: {parameters}")
+    return Message("system", "\n\n".join(["## Tools\nYou have access to the following tools:", *entries]))
 
 
 def _plain(message: Message) -> dict[str, Any]:
@@ -166,6 +182,8 @@ def _adapted(message: dict[str, Any], habit: Habit, ids: dict[str, str]) -> dict
         message["tool_call_id"] = ids[message["tool_call_id"]]
     if calls and Habit.THINKING_ONLY in habit and "thinking" in message and message["content"]:
         message.update(thinking=f"{message['thinking']}\n\n{message['content']}", content="")
+    if Habit.THINKING_ALWAYS in habit and message["role"] == "assistant":
+        message.setdefault("reasoning_content", "")
     if calls and Habit.NULL_CONTENT in habit:
         message["content"] = None
     elif Habit.PARTS in habit:

@@ -37,7 +37,7 @@ class JinjaTemplate:
             **self._tokens,
             **self._thinking_variables(conversation),
             **_tool_variables(conversation, habit),
-            "messages": habits.shape(conversation.messages, habit),
+            "messages": habits.shape(conversation, habit),
             "add_generation_prompt": open_answer,
         }
         try:

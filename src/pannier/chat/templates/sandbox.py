@@ -75,6 +75,10 @@ class _Environment(SandboxedEnvironment):
         budget.check_size(size)
         return "".join(kept)
 
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja would rewrite the traceback, which nobody sees and which takes a second after a deep recursion."""
+        raise
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Most lookups are `message.role` and the like, which Jinja resolves by way of an exception.
         if type(obj) is dict and attribute not in _DICT_METHODS:
@@ -156,12 +160,12 @@ def _to_json(
     if (indent or 0) > 16 or any(len(separator) > 16 for separator in separators or ()):
         raise ValueError("tojson takes an indent and separators of at most 16 characters")
     options: dict[str, Any] = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
-    return _sized(json.dumps(value, ensure_ascii=ensure_ascii, default=_undefined_as_null, **options))
+    return _sized(json.dumps(value, ensure_ascii=ensure_ascii, default=_as_json, **options))
 
 
-def _undefined_as_null(value: Any) -> None:
-    if not isinstance(value, jinja2.Undefined):
-        raise TypeError(f"{type(value).__name__} is not JSON")
+def _as_json(value: Any) -> list[Any] | None:
+    """Filters such as `map` give generators."""
+    return None if isinstance(value, jinja2.Undefined) else list(value)
 
 
 def _strftime_now(pattern: str) -> str:
