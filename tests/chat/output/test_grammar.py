@@ -185,6 +185,18 @@ def test_pattern_of_a_raw_string_is_searched_for():
     assert not accepts(lark, call.format("see https://example.com"))
 
 
+@pytest.mark.parametrize(
+    ("family", "bounds"), [("qwen-xml", {"minLength": 1, "maxLength": 3000}), ("gemma4", {"pattern": "^.{1,3000}$"})]
+)
+def test_raw_string_may_have_a_large_bound(family, bounds):
+    city = {"type": "string", **bounds}
+    tool = Tool("weather", parameters={"properties": {"city": city, "days": SMALL}})
+    lark = grammar(family_format(family), tools=[tool], choice=REQUIRED)
+
+    for length, fits in ((0, False), (1, True), (3000, True), (3001, False)):
+        assert accepts(lark, CALLS[family].replace("Oslo", "a" * length)) == fits
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 

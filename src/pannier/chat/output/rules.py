@@ -19,6 +19,7 @@ _ANYTHING = "/(?s:.*)/"
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_-]*/"
 _LARGEST = 8_000_000  # characters: references can make a small schema expand without bound
 _MOST_PROPERTIES = 250  # each is a level of recursion in llguidance
+_LONGEST_WATCHED = 256
 _DEEPEST = 5  # below this, Gemma's notation gives way to JSON, which also ends a recursive schema
 _WORD = re.compile(r"[\w-]+")
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
@@ -53,7 +54,8 @@ class Rules:
         return self._names.setdefault((prefix, expression), f"{prefix}{len(self._names)}")
 
     def lark(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())])
+        lines = (f"{name}{'[lazy]' * (prefix == 'lazy')}: {body}" for (prefix, body), name in self._names.items())
+        return "\n".join([f"start: {start}", *lines])
 
     def calls(self, syntax: Calls, tools: Mapping[str, Schema], parallel: bool) -> str:
         """One call, or with `parallel` one or more."""
@@ -156,7 +158,11 @@ class Rules:
         return self.json(schema if option is schema else {"allOf": [schema, option]}, root)
 
     def _raw_string(self, schema: Schema, closing: str, forbidden: Sequence[str]) -> str:
-        conditions = [without(forbidden)]
+        # llguidance runs out of fuel if it must count far while it watches for markers, so such a string
+        # just ends at its first `closing`.
+        repeats = re.findall(r"(\d{1,9})[,}]", schema.get("pattern", ""))
+        long = max(schema.get("minLength", 0), schema.get("maxLength", 0), *map(int, repeats)) > _LONGEST_WATCHED
+        conditions = [f"~({literal(closing)} {_ANYTHING})" if long else without(forbidden)]
         if "enum" in schema:
             conditions.append(" | ".join(literal(value) or '""' for value in schema["enum"] if isinstance(value, str)))
         if "minLength" in schema or "maxLength" in schema:
@@ -164,7 +170,7 @@ class Rules:
         if "pattern" in schema:
             conditions.append(_search(schema["pattern"]))
         text = self.terminal(" & ".join(f"({condition})" for condition in conditions))
-        return self.terminal(f"{text} {literal(closing)}")
+        return self._name("lazy" if long else "T", f"{text} {literal(closing)}")
 
     def _quoted_value(self, schema: Schema, root: Schema, quote: str, depth: int) -> str:
         """A value in Gemma's notation; or in JSON, which the parser reads too, where its schema needs that."""
