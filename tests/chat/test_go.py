@@ -16,7 +16,8 @@ def render(source, *messages, **fields):
 
 def test_messages_mode_merges_neighbours_and_collects_system_text():
     source = """ø{{ .System }}|{{ range $i, $m := .Messages }}
-        {{- if ne .Role "system" }}{{ .Role }}={{ .Content }}{{ if eq (len (slice $.Messages $i)) 1 }}!{{ end }}{{ end }}
+        {{- if ne .Role "system" }}{{ .Role }}={{ .Content }}
+        {{- if eq (len (slice $.Messages $i)) 1 }}!{{ end }}{{ end }}
     {{- end }}"""
 
     text = render(source, SYSTEM, QUESTION, THANKS, Message("system", "Hurry."), RESULT, RESULT)

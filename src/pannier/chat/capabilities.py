@@ -39,7 +39,7 @@ def traits(model: StoredModel, prefer_go: bool | None) -> Traits:
     budget.leave_loop()
     header = model.header
     pooling = header.of_architecture("pooling_type", _POOLING_NONE)
-    if pooling != _POOLING_NONE:
+    if pooling != _POOLING_NONE or not header.of_architecture("attention.causal", True):
         return Traits(frozenset({"embedding"}), None, None, header.architecture, pooling == _POOLING_RANK)
     plain = str(header.metadata.get("tokenizer.chat_template", ""))
     for_tools = str(header.metadata.get("tokenizer.chat_template.tool_use", plain))

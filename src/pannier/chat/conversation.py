@@ -7,6 +7,7 @@ from typing import Any, cast, get_args
 import msgspec
 from msgspec.structs import replace
 
+from pannier.chat import budget
 from pannier.chat.images import placeholder
 from pannier.chat.request import Completion, Message, Role, Tool, ToolCall
 from pannier.errors import InvalidRequestError
@@ -103,6 +104,7 @@ def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
             unanswered = {call.id: call.name for call in calls}
             message = replace(message, tool_calls=tuple(calls))
         elif message.role == "tool":
+            budget.check_time()  # a result that fits no call is compared with them all
             fitting = (id for id, name in unanswered.items() if message.tool_name in ("", name))
             id = message.tool_call_id or next(fitting, f"call_{index}")
             name = unanswered.pop(id, "")

@@ -12,6 +12,7 @@ from pannier.chat.templates.interface import Conversation
 from pannier.errors import InvalidRequestError
 from pannier.store.model import StoredModel
 
+MAX_MESSAGES = 50_000
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 100
 
@@ -33,8 +34,13 @@ def is_empty(request: Request) -> bool:
 
 
 def size(request: Request) -> int:
+    """Roughly, in characters. Refuses a chat with so many messages that even going through them takes long."""
     given = request.input
-    return len(given.prompt) + len(given.suffix) if isinstance(given, Completion) else conversation.size(given)
+    if isinstance(given, Completion):
+        return len(given.prompt) + len(given.suffix)
+    if len(given) > MAX_MESSAGES:
+        raise InvalidRequestError(f"the chat has {len(given)} messages; the limit is {MAX_MESSAGES}")
+    return conversation.size(given)
 
 
 def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Order:

@@ -1,0 +1,114 @@
+"""Who renders, and what a model is refused, from its stored files alone."""
+
+import pytest
+
+from pannier.chat import intake
+from pannier.chat.capabilities import capabilities, shown_template
+from pannier.chat.request import Completion, Message, Request, ToolCall
+from pannier.chat.templates.choosing import builtin
+from pannier.errors import InvalidRequestError
+from pannier.settings import Settings
+from pannier.store.store import Store
+from tests.support import tiny
+from tests.support.conversations import QUESTION, WEATHER
+
+QWEN = builtin("qwen3-vl", "thinks").text
+GO = "{{ range .Messages }}{{ .Content }}{{ end }}"
+GO_TOOLS = (
+    '{{ .Tools }}{{ range .Messages }}{{ if eq .Role "tool" }}{{ end }}{{ if .ToolCalls }}<call>{{ end }}{{ end }}'
+)
+
+
+@pytest.fixture(scope="module")
+def create(server):
+    store = Store(server.folder / "models", server.folder / "cache")
+
+    def create(jinja=None, name="chooser", **fields):
+        return store.get(server.add(name, tiny.write("llama", server.folder, layers=1, template=jinja), **fields))
+
+    return create
+
+
+def accept(model, *messages, **fields):
+    return intake.accept(Request("m", messages or (QUESTION,), **fields), model, None)
+
+
+@pytest.mark.parametrize(
+    ("jinja", "fields", "forced", "expected"),
+    [
+        (tiny.CHATML, {}, None, tiny.CHATML),
+        (tiny.CHATML, {"template": GO}, None, GO),
+        (tiny.CHATML, {"template": GO}, False, tiny.CHATML),
+        (QWEN, {"template": GO}, None, QWEN),
+        (QWEN, {"template": GO}, True, GO),
+        (QWEN, {"template": GO, "parser": "qwen3"}, None, GO),
+        (builtin("qwen3-coder").text, {"template": GO_TOOLS}, None, GO_TOOLS),
+        (tiny.CHATML, {"template": GO, "renderer": "cogito"}, None, tiny.CHATML),
+        (None, {"template": GO, "renderer": "qwen3.5"}, None, builtin("qwen3.5").text),
+        (None, {"renderer": "gemma4"}, None, builtin("gemma4").text),
+        (None, {"renderer": "gemma4", "name": "gemma4:31b"}, None, builtin("gemma4", "large").text),
+        (None, {}, None, "{{ .Prompt }}"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_template_is_chosen_by_ollamas_rules(create, jinja, fields, forced, expected):
+    assert shown_template(create(jinja, **fields), Settings(go_template=forced)) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"template": "{{ .Prompt }}{{ .Suffix }}"}, ["insert"]),
+        ({"template": GO_TOOLS}, ["tools"]),
+        ({"renderer": "qwen3-vl-instruct"}, ["tools"]),
+        ({"renderer": "qwen3-vl-thinking"}, ["tools", "thinking"]),
+    ],
+)
+def test_capabilities_follow_the_template_in_use(create, fields, expected):
+    assert capabilities(create(**fields), Settings()) == ["completion", *expected]
+
+
+def test_unknown_renderer_is_refused_but_for_raw_prompts(create):
+    model = create(renderer="cogito", template=GO)
+
+    with pytest.raises(InvalidRequestError, match=r'renderer "cogito".*raw prompts'):
+        accept(model)
+    assert intake.accept(Request("m", Completion("Hi", raw=True)), model, None).source is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tools": (WEATHER,)}, "registry.ollama.ai/library/chooser:latest does not support tools"),
+        ({"think": "low"}, '"m" does not support thinking'),
+        ({"top_logprobs": 21}, "between 0 and 20"),
+        ({"logit_bias": {1: float("nan")}}, "logit_bias"),
+        ({"thinking_budget": -1}, "budget"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(create, fields, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        accept(create(tiny.CHATML), **fields)
+
+
+def test_chat_has_a_limit_of_messages():
+    with pytest.raises(InvalidRequestError, match="50001 messages"):
+        intake.size(Request("m", (QUESTION,) * 50_001))
+
+
+def test_model_that_can_think_does_unless_told_not_to(create):
+    model = create(QWEN)
+    requests = ({}, {"think": False}, {"think": "low"}, {"thinking_budget": 0})
+
+    assert [accept(model, **fields).conversation.think for fields in requests] == [True, False, "low", False]
+
+
+def test_results_are_tied_to_their_calls_by_id_or_name_or_order(create):
+    calls = (ToolCall("a", {}), ToolCall("b", {}), ToolCall("c", {}, "third"))
+    results = (Message("tool", tool_name="b"), Message("tool", tool_call_id="third"), Message("tool"))
+
+    calling, *results = accept(create(QWEN), Message("assistant", tool_calls=calls), *results).conversation.messages
+
+    ids = {call.name: call.id for call in calling.tool_calls}
+    assert len(set(ids.values())) == 3
+    assert [(result.tool_name, result.tool_call_id) for result in results] == [(name, ids[name]) for name in "bca"]
