@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from pannier.store.store import Store
-from tests.support import pretrained, tiny
+from tests.support import tiny
 from tests.support.ggufs import assert_sound, small
 from tests.support.registry import Hub, Registry, digest_of
 from tests.support.server import Server, wait_until
@@ -131,16 +131,12 @@ def test_model_goes_to_a_registry_and_comes_back(server, client, tmp_path):
     ]
 
 
-def test_create_pulls_its_parent_and_imports_safetensors_leaving_one_copy(server, client, hub):
-    folder = pretrained.checkpoint("sentence-transformers/all-MiniLM-L6-v2")
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    name = hub.add("me/embedder", files)
+def test_create_pulls_a_parent_that_is_absent(server, client, hub, tmp_path):
+    name = hub.add("me/base", {"m.gguf": small(tmp_path / "m.gguf", seed=9).read_bytes()})
 
-    client.create("embedder", from_=name)
+    client.create("child", from_=name)
 
-    assert "embedding" in client.show("embedder").capabilities
-    assert not store_of(server).blobs.path(digest_of(files["model.safetensors"])).exists()
-    assert not list(store_of(server).blobs.staging.iterdir())
+    assert client.show("child").details.parent_model == f"{name}:latest"
 
 
 def job_of(server):

@@ -5,7 +5,7 @@ from pannier.store import showing
 from pannier.store.creating import Creation, Info, create
 from pannier.store.header import read_header
 from pannier.store.recipe import parse_recipe
-from tests.support import tiny
+from tests.support import checkpoints, tiny
 from tests.support.ggufs import assert_sound, make, small, tensors_of, upload
 
 TEXTS = {
@@ -87,6 +87,18 @@ def test_files_that_are_not_one_model_are_refused(store, tmp_path, files, cause)
     with pytest.raises(InvalidRequestError, match=cause):
         make(store, "a", *files(tmp_path))
     assert store.models() == []
+
+
+@pytest.mark.parametrize(("quantize", "file_type"), [("", "F16"), ("Q4_0", "Q4_0")])
+def test_safetensors_folder_is_imported_with_its_subfolders(store, tmp_path, quantize, file_type):
+    folder = checkpoints.make_embedder(checkpoints.write("qwen3", tmp_path / "source"), "lasttoken")
+    paths = parse_recipe("FROM .", folder).uploads["files"]
+    files = {name: upload(store, path)[path.name] for name, path in paths.items()}
+
+    create(store, Creation(model="a", files=files, quantize=quantize), lambda progress: None)
+
+    assert store.get("a").header.file_type == file_type
+    assert store.get("a").header.of_architecture("pooling_type") == 3
 
 
 def written(path):

@@ -9,7 +9,7 @@ from pannier.store.remote import pulling
 from pannier.store.remote.choosing import choose
 from pannier.store.remote.stand_in import stand_in
 from pannier.store.remote.web import Policy
-from tests.support import tiny
+from tests.support import checkpoints, tiny
 from tests.support.ggufs import assert_sound, make, small, tensors_of
 from tests.support.registry import Hub, Storage
 
@@ -112,6 +112,16 @@ def test_hub_obeys_the_allowed_registries(store, hub):
     with pytest.raises(InvalidRequestError, match=r"may not contact hf\.co"):
         pull(store, "hf.co/me/m", allowed_hosts=("registry.ollama.ai",))
     assert hub.seen == []
+
+
+@pytest.mark.parametrize(("tag", "file_type"), [("latest", "Q8_0"), ("bf16", "BF16")])
+def test_checkpoint_is_imported_and_leaves_no_second_copy(store, hub, tmp_path, tag, file_type):
+    name = hub.add("me/m", contents(*checkpoints.write("smolvlm", tmp_path / "source", shards=2).iterdir()))
+
+    model = pull(store, f"{name}:{tag}")
+
+    assert (model.header.file_type, model.projector_header.architecture) == (file_type, "clip")
+    assert len(list(store.blobs.folder.glob("sha256-*"))) == len(model.manifest.blobs)
 
 
 def test_unsupported_checkpoint_is_refused_before_its_weights_are_downloaded(store, hub):

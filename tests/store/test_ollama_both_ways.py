@@ -71,6 +71,7 @@ def test_pannier_serves_what_ollama_wrote_without_writing_a_byte(real, shared, w
 
 def test_ollama_serves_and_removes_what_pannier_wrote(real, shared, weights):
     make(shared, "base", weights)
+    shared.copy("base", "OURS")  # Ollama will look for this spelling
     model = make(shared, "me/ours", parent="base", **FIELDS)
     shared.delete("base")
 
@@ -78,7 +79,7 @@ def test_ollama_serves_and_removes_what_pannier_wrote(real, shared, weights):
     assert real("run", "me/ours", "Hi").strip() == "Aye"
     assert model.details()["parameter_size"] in real("show", "me/ours")
     real("rm", "me/ours")
-    assert "me/ours:latest" not in [model.name for model in shared.models()]
+    assert model.name not in [model.name for model in shared.models()]
     assert_sound(shared)
 
 
@@ -87,11 +88,11 @@ def test_each_pulls_what_the_other_pushed(real, shared, store, tmp_path):
     policy = Policy(insecure=True)
     with Storage() as storage, Registry(storage=storage, keys="any") as registry:
         storage.url = storage.url.replace("127.0.0.1", "localhost")  # Ollama insists on another host name
-        ours = make(store, f"{registry.address}/me/ours", small(tmp_path / "a.gguf"), **FIELDS)
+        ours = make(store, f"{registry.address}/me/sent", small(tmp_path / "a.gguf"), **FIELDS)
         pushing.push(store, ours.name, policy, lambda progress: None)
         real("pull", "--insecure", ours.name)
 
-        theirs = make(shared, f"{registry.address}/me/theirs", small(tmp_path / "b.gguf", seed=1))
+        theirs = make(shared, f"{registry.address}/me/received", small(tmp_path / "b.gguf", seed=1))
         real("push", "--insecure", theirs.name)
         pulling.pull(store, theirs.name, policy, lambda progress: None)
 

@@ -26,10 +26,10 @@ def blob_names(store):
 
 def test_case_is_kept_on_disk_and_ignored_in_lookups(store, weights):
     make(store, "Me/Model:Tag", weights)
-    store.copy("me/MODEL:tag", "ME/other")
+    store.copy("me/MODEL:tag", "ME/other:tag")
 
     assert store.get("me/model:tag").name == "Me/Model:Tag"
-    assert {model.name for model in store.models()} == {"Me/Model:Tag", "Me/other:latest"}
+    assert {model.name for model in store.models()} == {"Me/Model:Tag", "Me/other:Tag"}
 
 
 def test_model_is_remembered_until_its_manifest_changes(store, weights):

@@ -57,6 +57,8 @@ class Store:
                 if not self.blobs.has(layer):
                     raise MissingBlobError(f"blob {layer.digest} is missing or has the wrong size; try again")
             path = self._path(self._spelling(name))
+            if not path.exists():
+                path = self._path(self._spelling(_respelled(name, self._names())))
             replaced = _blobs_of(path)
             self._manifests.mkdir(exist_ok=True)
             staged = self._manifests / ".staged"  # too shallow to be taken for a manifest
@@ -96,8 +98,9 @@ class Store:
             with suppress(InvalidRequestError, OSError):
                 if time.time() - path.stat().st_mtime > ORPHAN_GRACE_S:
                     old.append(digest_hex(path.name))
-        with suppress(disk.DiskError), self._locked():
-            self._remove_unused(old)
+        if self._unused(old):
+            with suppress(disk.DiskError), self._locked():
+                self._remove_unused(old)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -108,16 +111,19 @@ class Store:
                 yield
 
     def _remove_unused(self, candidates: Iterable[str]) -> None:
+        for digits in self._unused(candidates):
+            self.blobs.path(f"sha256:{digits}").unlink(missing_ok=True)
+            layouts.forget(f"sha256:{digits}", self.cache_dir)
+
+    def _unused(self, candidates: Iterable[str]) -> set[str]:
         unused = set(candidates)
         for name in self._names(strict=True) if unused else ():
             used = _blobs_of(self._path(name))
             if used is None:
                 log.warning("Keeping unused blobs: the manifest of %r cannot be read and may need them.", str(name))
-                return
+                return set()
             unused -= used
-        for digits in unused:
-            self.blobs.path(f"sha256:{digits}").unlink(missing_ok=True)
-            layouts.forget(f"sha256:{digits}", self.cache_dir)
+        return unused
 
     def _path(self, name: Name) -> Path:
         return self._manifests.joinpath(*name)
@@ -161,6 +167,12 @@ class Store:
                 for entry in _entries(os.sep.join((str(self._manifests), *parts)), unlisted)  # noqa: PTH118 (faster)
             ]
         return [Name(*parts) for parts in level]
+
+
+def _respelled(name: Name, others: list[Name]) -> Name:
+    """Ollama looks for each part of a name as any other model spells it, so a new name must follow suit."""
+    known = {(role, part.lower()): part for other in others for role, part in enumerate(other)}
+    return Name(*(known.get((role, part.lower()), part) for role, part in enumerate(name)))
 
 
 def _entries(folder: Path | str, if_unreadable: Iterable[str] = ()) -> list[str]:
