@@ -128,6 +128,12 @@ def test_dry_run_that_overdraws_a_card_moves_layers_off_it():
     assert surprising.fits and layers(surprising)["a"] <= layers(honest)["a"] - 3
 
 
+def test_dry_run_that_finds_room_left_moves_more_layers_onto_the_card():
+    honest, modest = (plan(MadeUp(split_compute=extra), card("a", 2.1), batch_tokens=512) for extra in (0, -60 * MIB))
+
+    assert modest.fits and layers(modest)["a"] > layers(honest)["a"]
+
+
 def test_card_that_could_not_be_probed_is_not_used_whatever_it_claims():
     found = plan(MadeUp(), card("stale", 48, problem="NVML cannot read its memory"), card("good", 8))
 

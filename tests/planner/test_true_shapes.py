@@ -9,8 +9,9 @@ from pannier.fleet.placing import Placer
 from pannier.planner.plan import HOST, MIB, Wishes
 from pannier.settings import Settings
 from tests.planner.made_up import GIB, card, host
-from tests.support import shapes
+from tests.support import shapes, tiny
 from tests.support.command import pannier
+from tests.support.registry import Registry
 
 
 @pytest.fixture
@@ -100,6 +101,14 @@ def test_command_gives_the_largest_context_when_the_one_asked_for_does_not_fit(c
 
     assert not refused["fits"] and 8192 < refused["context"] < 16384
     assert json.loads(command(*options, refused["context"]).stdout)["fits"]
+
+
+def test_command_plans_a_model_that_is_not_downloaded_as_it_would_the_file(command, tmp_path):
+    weights, options = tiny.write("llama", tmp_path), ("--devices", "1GiB", "--ram", "1GiB", "--json")
+    with Registry() as registry:
+        remote = command(f"http://{registry.add('me/model:v1', model=weights.read_bytes())}", *options)
+
+    assert remote.stdout == command(weights, *options).stdout
 
 
 def test_command_names_what_is_wrong_with_a_file(command, tmp_path):

@@ -148,21 +148,29 @@ class _Search:
         return [shapes.for_split(shape, self.wishes) for shape in shapes.ladder(self.traits, self.wishes, pool)]
 
     def _confirmed(self, pack: Packer, group: Sequence[Device], shape: Shape, projector_device: str) -> Plan | None:
-        """Pack, dry-run the result, and pack again with less room on any device that the run overdrew."""
+        """Pack, dry-run the result, and pack again with the room that the run showed each device to have.
+
+        A survey is only nearly right for a device that holds part of a model, since its graph is another.
+        """
         survey = self.costs.survey(shape)
         rooms = self._rooms(group, survey, projector_device)
-        for _ in range(_CORRECTIONS):
-            if rooms.get(projector_device, 0) < 0 or not (packed := pack(survey, rooms)):
-                return None
+        tried: list[packing.Packing] = []
+        sound: list[Plan] = []
+        while len(tried) < _CORRECTIONS and rooms.get(projector_device, 0) >= 0:
+            if not (packed := pack(survey, rooms)) or packed in tried:
+                break
+            tried.append(packed)
             layers = tuple(reversed(packed.counts.items()))
-            found = self.fitter.check(
-                Placement(layers, projector_device, self.image_max_tokens, packed.host_experts), shape
-            )
+            placement = Placement(layers, projector_device, self.image_max_tokens, packed.host_experts)
+            found = self.fitter.check(placement, shape)
             spare = self.fitter.spare(found.shares)
-            if not (overdrawn := [device_id for device_id in packed.used if spare[device_id] < 0]):
-                return found
-            rooms |= {device_id: packed.used[device_id] + spare[device_id] for device_id in overdrawn}
-        return None
+            overdrawn = [device_id for device_id in packed.used if spare[device_id] < 0]
+            if not overdrawn:
+                sound.append(found)
+                if packed.layer_count == self.layer_limit and not packed.host_experts:
+                    break
+            rooms |= {device_id: packed.used[device_id] + spare[device_id] for device_id in overdrawn or packed.used}
+        return min(sound, key=lambda each: (not each.fits, each.shares[-1].weights), default=None)
 
     def _rooms(self, group: Sequence[Device], survey: Survey, projector_device: str) -> dict[str, int]:
         host_room = choice.room(self.host) - survey.host.weights - survey.host.compute
