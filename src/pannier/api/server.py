@@ -35,6 +35,7 @@ def serve(settings: Settings, listener: socket.socket | None = None) -> None:
     _start_logging(settings.debug)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     listener = listener or _listen(settings)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited: a token must not wait for an ACK
     with listener, asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
         runner.run(_serve(settings, listener))
 
@@ -46,8 +47,6 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("Pannier %s is listening on %s; its live page is %s/ui.", __version__, url, url)
         await server.serve([listener])
-        if unfinished := server.server_state.tasks:  # cancelled by now, and telling their clients so
-            await asyncio.wait(unfinished, timeout=_LAST_WORDS_S)
     log.info("Stopped.")
 
 
@@ -62,6 +61,11 @@ class _Server(uvicorn.Server):
         if count := len(self.server_state.tasks):
             log.info("Stopping once %d open request(s) have finished; Ctrl+C stops at once.", count)
         await super().shutdown(sockets)
+        if unfinished := self.server_state.tasks:
+            for task in unfinished:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(unfinished, timeout=_LAST_WORDS_S)  # each tells its client why it ends
 
 
 def configuration(backend: Backend) -> uvicorn.Config:

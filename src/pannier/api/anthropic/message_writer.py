@@ -39,7 +39,7 @@ class MessageWriter:
                     if chunk := b"".join(self._add(each)):
                         yield chunk
                 elif type(each) is Started:
-                    empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+                    empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
                     yield event(
                         "message_start", message=self._head | empty | {"usage": _usage(Usage(each.prompt_tokens))}
                     )

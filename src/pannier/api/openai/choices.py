@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any, ClassVar
 
@@ -100,7 +100,7 @@ async def _chunks(
 
 def _usage(usages: list[Usage], n: int) -> dict[str, Any]:
     """A prompt counts once, and as cached only as far as it was for the choice that read it."""
-    groups: Iterable[list[Usage]] = (usages[start : start + n] for start in range(0, len(usages), n))
+    groups = (usages[start : start + n] for start in range(0, len(usages), n))
     prompt_tokens = sum(usage.prompt_tokens for usage in usages[::n])
     output_tokens = sum(usage.output_tokens for usage in usages)
     return {

@@ -44,6 +44,7 @@ class ResponseWriter:
         self._place: dict[str, Any] = {}  # how its events name it
         self._text: list[str] = []
         self._logprobs: list[dict[str, Any]] = []
+        self._unsent: list[Logprob] = []
 
     def whole(self, delta: Delta, done: Done) -> dict[str, Any]:
         list(itertools.chain(self._add(delta), self._finish(done)))
@@ -56,8 +57,7 @@ class ResponseWriter:
                 yield b"".join(map(self._event, self._steps(each)))
 
     def failed(self, failure: Failure) -> bytes:
-        code = failure.code or "server_error"
-        told = {"code": code, "message": failure.message, "param": None}
+        told = {"code": failure.code or "server_error", "message": failure.message, "param": None}
         self._response.update(status="failed", error={"code": "server_error", "message": failure.message})
         # The nested copy is what makes OpenAI's own clients raise.
         error = event("error", sequence_number=next(self._numbers), **told, **failure.for_openai())
@@ -72,10 +72,11 @@ class ResponseWriter:
         return self._add(each) if isinstance(each, Delta) else self._finish(each)
 
     def _add(self, delta: Delta) -> Iterator[Step]:
+        self._unsent += delta.logprobs  # only text has a place for them
         if delta.thinking:
             yield from self._think(delta.thinking)
         if delta.content or (delta.logprobs and self._open == "message"):
-            yield from self._say(delta.content, delta.logprobs)
+            yield from self._say(delta.content)
         for call in delta.tool_calls:
             yield from self._call(call)
 
@@ -87,12 +88,12 @@ class ResponseWriter:
         self._text.append(text)
         yield "reasoning_summary_text.delta", self._place | {"delta": text}
 
-    def _say(self, text: str, logprobs: tuple[Logprob, ...]) -> Iterator[Step]:
+    def _say(self, text: str) -> Iterator[Step]:
         if self._open != "message":
             yield from self._begin("message", role="assistant", content=[])
             self._place["content_index"] = 0
             yield "content_part.added", self._place | {"part": self._text_part()}
-        entries = fields.logprobs(logprobs)
+        entries, self._unsent = fields.logprobs(self._unsent), []
         self._text.append(text)
         self._logprobs += entries
         yield "output_text.delta", self._place | {"delta": text, "logprobs": entries}
