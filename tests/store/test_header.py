@@ -74,7 +74,7 @@ def test_header_is_read_in_a_few_ranges_and_without_the_weights():
     parse_header(read, 5 << 30)
 
     assert len(reads) <= 5
-    assert sum(reads) < 2 * len(data)
+    assert sum(reads) < len(data) + (3 << 20)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,8 @@ def test_header_is_read_in_a_few_ranges_and_without_the_weights():
         (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "little-endian"),
         (b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0), "limit"),
         (header_with(struct.pack("<Q", 1 << 62)), "needs"),
-        (header_with(string(b"k") + struct.pack("<IIQ", 9, 8, 1 << 60)), "needs"),
+        (header_with(string(b"k") + struct.pack("<IIQ", 9, 8, 1 << 60)), "limit"),
+        (header_with(string(b"k") + struct.pack("<IIQ", 9, 8, 1 << 20)), "needs"),
         (header_with(string(b"k") + struct.pack("<IIQ", 9, 9, 1)), "array of arrays"),
         (header_with(string(b"k") + struct.pack("<I", 13)), "unknown type"),
         (header_with(strings([]), strings([])), "twice"),

@@ -263,7 +263,7 @@ def test_push_mounts_inherited_layers(store, registry, tmp_path):
 
 
 def test_stand_in_has_the_true_header_for_a_fraction_of_the_download(registry, tmp_path):
-    weights, projector = tiny.write("gemma3", tmp_path, width=512), tiny.projector("gemma3", tmp_path)
+    weights, projector = tiny.write("gemma3", tmp_path, width=1024), tiny.projector("gemma3", tmp_path)
     name = registry.add("me/model:v1", model=weights.read_bytes(), projector=projector.read_bytes())
 
     files = stand_in(f"http://{name}", Settings(), tmp_path)

@@ -14,15 +14,17 @@ from pannier.store.ggml import FILE_TYPES, TENSOR_TYPES, ValueType
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
+MAX_ITEMS = 1 << 22  # in all arrays together; the largest vocabularies have a third of that
 MAX_EAGER_ITEMS = 1024  # per-layer arrays are shorter, vocabularies longer
 
 ReadRange = Callable[[int, int], bytes]  # (offset, length) to the bytes there
 
 _CODES = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by ValueType
-_RUN = 64
+_WINDOW_BYTES = 2 << 20
+_RUN = 256
 # Steps over a run of short strings inside the regex engine: three times as fast as a loop, on half a million tokens.
 _SHORT_STRINGS = re.compile(
-    b"(?:%b){%d}+" % (b"|".join(re.escape(struct.pack("<Q", n)) + b".{%d}" % n for n in range(128)), _RUN), re.DOTALL
+    b"(?:%b){%d}+" % (b"|".join(re.escape(struct.pack("<Q", n)) + b".{%d}+" % n for n in range(256)), _RUN), re.DOTALL
 )
 
 
@@ -172,33 +174,26 @@ class _Cursor:
 
     def __init__(self, read: ReadRange, start: int, end: int) -> None:
         self._read, self._start, self._end = read, start, end
-        self._data = bytearray()
+        self._window = b""  # the bytes from `_start` on
         self._at = 0
+        self._item_count = 0
 
     @property
     def position(self) -> int:
         return self._start + self._at
 
-    def _need(self, count: int) -> None:
-        have, needed = len(self._data), self._at + count
-        if needed <= have:
-            return
-        if self._start + needed > self._end:
-            raise _cut_short(self._start + needed, self._end)
-        if needed > MAX_HEADER_BYTES:
-            raise HeaderError(f"the GGUF's header is longer than the limit of {MAX_HEADER_BYTES} bytes")
-        wanted = min(max(needed, have * 3 // 2 + (1 << 20)), self._end - self._start)
-        self._data += self._read(self._start + have, wanted - have)
-        if len(self._data) < needed:
-            raise _cut_short(self._start + needed, self._start + len(self._data))
-
-    def _skip(self, count: int) -> None:
-        self._need(count)
+    def take(self, count: int) -> bytes:
+        if self._at + count > len(self._window):
+            if self.position + count > self._end:
+                raise _cut_short(self.position + count, self._end)
+            if self.position + count > MAX_HEADER_BYTES:
+                raise HeaderError(f"the GGUF's header is longer than the limit of {MAX_HEADER_BYTES} bytes")
+            self._start, self._at = self.position, 0
+            self._window = self._read(self._start, min(max(count, _WINDOW_BYTES), self._end - self._start))
+            if len(self._window) < count:
+                raise _cut_short(self._start + count, self._start + len(self._window))
         self._at += count
-
-    def take(self, count: int) -> bytearray:
-        self._skip(count)
-        return self._data[self._at - count : self._at]
+        return self._window[self._at - count : self._at]
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.take(struct.calcsize(layout)))
@@ -221,23 +216,25 @@ class _Cursor:
         if kind is ValueType.ARRAY:
             raise HeaderError("the GGUF has an array of arrays, which llama.cpp does not read")
         (count,) = self.unpack("<Q")
+        self._item_count += count
+        if self._item_count > MAX_ITEMS:
+            raise HeaderError(f"the GGUF's arrays claim {self._item_count} items; the limit is {MAX_ITEMS}")
         if count <= MAX_EAGER_ITEMS:
             return self.items(kind, count)
         read, start = self._read, self.position
         if kind is ValueType.STRING:
             self._skip_strings(count)
         else:
-            self._skip(count * struct.calcsize(_CODES[kind]))
+            self.take(count * struct.calcsize(_CODES[kind]))
         end = self.position
         return LazyArray(count, lambda: _Cursor(read, start, end).items(kind, count))
 
     def _skip_strings(self, count: int) -> None:
-        self._need(8 * count)
         while count:
             step = min(count, _RUN)
-            if step == _RUN and (run := _SHORT_STRINGS.match(self._data, self._at)):
+            if step == _RUN and (run := _SHORT_STRINGS.match(self._window, self._at)):
                 self._at = run.end()
             else:
                 for _ in range(step):
-                    self._skip(*self.unpack("<Q"))
+                    self.take(*self.unpack("<Q"))
             count -= step

@@ -5,6 +5,7 @@ import hashlib
 import re
 import secrets
 import time
+from dataclasses import replace
 
 import httpx
 import msgspec
@@ -18,6 +19,7 @@ from pannier.store.remote.web import Policy, Site, document, parse_url, refusal
 
 MAX_BLOB_BYTES = 1 << 42
 
+_MANIFEST_TRIES = 3  # a mistyped host or a missing network should be told at once
 _EMPTY_BODY = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
 
 
@@ -38,7 +40,7 @@ class Registry(Site):
 
     def manifest(self) -> tuple[Manifest, bytes]:
         """The manifest of a model that can run here, and its bytes as they were sent."""
-        data = self.policy.retrying(self._manifest_bytes)
+        data = replace(self.policy, tries=_MANIFEST_TRIES).retrying(self._manifest_bytes)
         try:
             manifest = parse_manifest(data)
         except msgspec.DecodeError as error:

@@ -20,7 +20,7 @@ from pannier.store.remote.web import Policy
 
 def stand_in(name: str, settings: Settings, folder: Path) -> Files:
     """Write the stand-ins into `folder`. A name that starts with http:// is asked for over plain HTTP."""
-    policy = Policy(settings.allowed_registries, insecure=name.startswith("http://"), tries=3)
+    policy = Policy(settings.allowed_registries, insecure=name.startswith("http://"))
     parsed = remote_name(name, policy)
     files = (_from_hub if parsed.host.lower() in HUB_HOSTS else _from_registry)(parsed, policy, folder)
     return _adapted(files, str(parsed), folder)
