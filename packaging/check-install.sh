@@ -14,7 +14,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 if [[ -n ${3:-} ]]; then
-    flags=(--find-links "$(cd "$3" && pwd)" --only-binary llama-cpp-python)
+    flags=(--find-links "$(cd "$3" && pwd)")
 elif [[ $1 == pip ]]; then
     flags=(--no-cache-dir)
 else

@@ -24,7 +24,7 @@ def test_settings_and_history_of_a_chat_reach_the_server(chatty):
         terminal.enter("/set system Be long.", "Set system message.")
         terminal.enter("/set system Be brief.", "Set system message.")
         terminal.enter("/set parameter temperature hot", "must be of type")
-        terminal.enter("/set parameter temperature 0.5", "Set parameter")
+        terminal.enter("/se\tpa\ttem\t0.5", "Set parameter")
         terminal.enter('/set parameter stop END "User says:"', "Set parameter")
         terminal.enter("/set think low", "mode.")
         terminal.enter("/set format json", "mode.")

@@ -9,9 +9,11 @@ import psutil
 import pytest
 from PIL import Image
 
+from tests.api.test_operating import certificate
 from tests.support import scripted, tiny
 from tests.support.command import Terminal, pannier
-from tests.support.server import scratch_environment, wait_until
+from tests.support.registry import Registry
+from tests.support.server import Server, scratch_environment, wait_until
 
 ANSWER = "Light scatters."
 
@@ -52,6 +54,31 @@ def test_life_of_a_model(env):
     removed = pannier(env, "rm", "cli-copy", "cli-copy", "cli-sky", status=1)
     assert removed.stdout == "deleted 'cli-copy'\n" and re.match("Error: .*not found", removed.stderr)
     assert "not found" in pannier(env, "stop", "cli-copy", status=1).stderr
+
+
+def test_https_needs_a_trusted_certificate_and_the_key(tmp_path):
+    tls = certificate(tmp_path)
+    with Server(tmp_path, **tls, PANNIER_API_KEYS="sesame") as server:
+        env = server.env | {"OLLAMA_HOST": server.url}
+        assert "SSL_CERT_FILE" in pannier(env, "list", status=1).stderr
+        assert "scheme" in pannier(server.env, "list", status=1).stderr
+        env["SSL_CERT_FILE"] = str(tls["PANNIER_TLS_CERT"])
+        assert "PANNIER_API_KEY" in pannier(env, "list", status=1).stderr
+        assert pannier(env | {"PANNIER_API_KEY": "sesame"}, "list").stdout.startswith("NAME")
+
+
+def test_pushed_model_is_pulled_by_run(env):
+    with Registry() as registry:
+        name = f"{registry.address}/team/sky"
+        pannier(env, "cp", "cli-sky", name)
+        assert f"pannier pull {name}" in pannier(env, "push", name, "--insecure").stdout
+        pannier(env, "rm", name)
+
+        answered = pannier(env, "run", name, "Why?", "--insecure")
+
+        assert answered.stdout == f"{ANSWER}\n\n" and "pulling manifest" in answered.stderr
+        pannier(env, "rm", name)
+        assert "Error: " in pannier(env, "pull", f"{name}:absent", "--insecure", status=1).stderr
 
 
 def test_show(env):

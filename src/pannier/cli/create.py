@@ -42,8 +42,10 @@ def create(model: str, file: Path | None, quantize: str | None, draft_quantize: 
 def _recipe(file: Path | None) -> Recipe:
     # The name may have been saved in another case, or with the `.txt` that Notepad adds.
     usual = (path for path in sorted(Path().iterdir()) if path.name.lower() in ("modelfile", "modelfile.txt"))
-    file = file or next(usual, None)
-    return read_recipe(file) if file else parse_recipe("FROM .", Path())
+    if file := file or next(usual, None):
+        return read_recipe(file)
+    note("There is no Modelfile here, so the files in this folder are taken as the model (FROM .).")
+    return parse_recipe("FROM .", Path())
 
 
 def _upload(client: Client, path: Path, name: str, report: Report) -> str:

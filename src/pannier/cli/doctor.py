@@ -113,4 +113,6 @@ def _port(settings: Settings) -> Check:
     else:
         yield "Server", f"{url}: {f'Pannier {served} is running' if served else 'another program is running'}"
         if not served:
-            yield Finding("the port is taken. If that is Ollama, stop it; or set OLLAMA_HOST to a free port.", fatal=True)
+            yield Finding(
+                "the port is taken. If that is Ollama, stop it; or set OLLAMA_HOST to a free port.", fatal=True
+            )

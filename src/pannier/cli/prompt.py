@@ -2,18 +2,19 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from pannier.cli.conversation import Conversation
 from pannier.cli.history import History
 from pannier.cli.images import mentions
-from pannier.cli.slash import Commands, completions, first_word
+from pannier.cli.slash import Commands, first_word, next_words
 from pannier.cli.terminal import note
 from pannier.errors import PannierError
 from pannier.settings import ClientSettings
@@ -63,6 +64,12 @@ def _act_on(entry: str, may_be_command: bool, commands: Commands) -> None:
         commands.conversation.ask(entry)
 
 
+class _CommandCompleter(Completer):
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
+        line = document.text_before_cursor
+        return [Completion(f"{word} ", -len(line.rpartition(" ")[2])) for word in next_words(line)]
+
+
 def _line_reader(history: History) -> Callable[[bool], str]:
     keys = KeyBindings()
 
@@ -80,7 +87,7 @@ def _line_reader(history: History) -> Callable[[bool], str]:
     session: PromptSession[str] = PromptSession(
         history=history,
         key_bindings=keys,
-        completer=NestedCompleter.from_nested_dict(completions()),
+        completer=_CommandCompleter(),
         complete_style=CompleteStyle.READLINE_LIKE,
         prompt_continuation="... ",
         tempfile_suffix=".md",

@@ -70,7 +70,7 @@ def run(
             if not text:
                 raise PannierError(f'an embedding model needs text; try: pannier run {model} "your text"')
             print(json.dumps(conversation.embed(text, truncate, dimensions), separators=(",", ":")))
-        elif not prompt and sys.stdin.isatty() and sys.stdout.isatty():
+        elif not prompt and os.isatty(0) and os.isatty(1):
             from pannier.cli.prompt import chat  # prompt_toolkit is slow to import
 
             chat(conversation)
@@ -79,7 +79,7 @@ def run(
 
 
 def _whole_prompt(words: tuple[str, ...]) -> str:
-    piped = b"" if sys.stdin.isatty() else sys.stdin.buffer.read()
+    piped = sys.stdin.buffer.read() if sys.stdin and not os.isatty(0) else b""
     try:
         return b" ".join(filter(None, [piped, *map(os.fsencode, words)])).decode("utf-8-sig")
     except UnicodeDecodeError as error:

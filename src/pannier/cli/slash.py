@@ -12,6 +12,7 @@ from pannier.cli.show import FIELDS, summary
 from pannier.cli.terminal import table, write
 from pannier.errors import PannierError
 
+_NOUNS = {"system": "system message", "modelfile": "Modelfile"}
 _HELP = {
     "": [
         ("/set", "Change a setting of this chat"),
@@ -38,7 +39,10 @@ _HELP = {
         ("/set history", "Keep what is typed"),
         ("/set nohistory", "Do not keep it"),
     ],
-    "show": [("/show info", "A summary of the model"), *((f"/show {name}", f"Its {name}") for name in FIELDS)],
+    "show": [
+        ("/show info", "A summary of the model"),
+        *((f"/show {name}", f"Its {_NOUNS.get(name, name)}") for name in FIELDS),
+    ],
     "shortcuts": [
         ("Ctrl+C", "Stop the reply, or clear the line"),
         ("Ctrl+D", "Leave"),
@@ -54,11 +58,13 @@ _HELP = {
 }
 
 
-def completions() -> dict[str, object]:
-    """The words that may follow each other, for Tab."""
-    second = {f"/{topic}": {usage.split()[1]: None for usage, _ in _HELP[topic]} for topic in ("set", "show")}
-    first = {usage.split()[0]: None for usage, _ in _HELP[""] if usage.startswith("/")}
-    return first | second | {"/set": second["/set"] | {"parameter": set(options.RULES)}}
+def next_words(line: str) -> list[str]:
+    """The words of commands that the line's last word can become."""
+    *typed, start = line.split(" ")
+    usages = [usage for rows in _HELP.values() for usage, _ in rows if usage.startswith("/")]
+    phrases = (usage.split() for usage in (*usages, *(f"/set parameter {name}" for name in options.RULES)))
+    words = {phrase[len(typed)] for phrase in phrases if phrase[: len(typed)] == typed and len(phrase) > len(typed)}
+    return sorted(word for word in words if word.startswith(start) and word.islower() and word[0] != "[")
 
 
 def first_word(text: str) -> tuple[str, str]:
@@ -154,7 +160,9 @@ class Commands:
         conversation = self.conversation
         body = {"model": conversation.model, "system": conversation.system, "options": conversation.options}
         shown = conversation.client.call("POST", "/api/show", body)
-        text = summary(shown) if field == "info" else shown.get(field) or f"The model sets no {field}."
+        text = (
+            summary(shown) if field == "info" else shown.get(field) or f"The model has no {_NOUNS.get(field, field)}."
+        )
         return write(text.rstrip("\n") + "\n\n")
 
 
