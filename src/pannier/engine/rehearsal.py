@@ -12,7 +12,7 @@ from pannier.engine.vision import Vision
 from pannier.engine.work import Image
 
 _LARGE_IMAGE_SIDE = 2048
-_FILL_S = 3.0  # a slow device is rehearsed as deep as it gets in this time
+_FILL_S = 1.0  # a slow device is rehearsed as deep as it gets in this time
 _REPEATS = 3  # CUDA captures a graph only for a step that it has seen before
 
 

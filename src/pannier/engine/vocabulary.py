@@ -1,12 +1,20 @@
 """Text to tokens and back. Safe to use from any thread."""
 
 import ctypes
+import unicodedata
 from functools import cached_property
+from typing import Literal
 
 import llama_cpp
 import numpy as np
 
 from pannier.errors import InvalidRequestError
+
+# llama.cpp ignores the first key for BPE, and for the second keeps only one part of a Hangul syllable.
+_NORMAL_FORMS: dict[bytes, Literal["NFC", "NFD"]] = {
+    b"tokenizer.ggml.normalizer.nfc": "NFC",
+    b"tokenizer.ggml.normalizer.strip_accents": "NFD",
+}
 
 
 class Vocabulary:
@@ -17,10 +25,11 @@ class Vocabulary:
         self.size = llama_cpp.llama_vocab_n_tokens(pointer)
         self.bos = llama_cpp.llama_vocab_bos(pointer)
         self.eos = llama_cpp.llama_vocab_eos(pointer)
+        self._form = next((form for key, form in _NORMAL_FORMS.items() if _is_set(model, key)), None)
         self._pieces: dict[int, bytes] = {llama_cpp.LLAMA_TOKEN_NULL: b""}
 
     def tokenize(self, text: str, add_special: bool = False, *, parse_special: bool = True) -> list[int]:
-        data = text.encode(errors="replace")
+        data = (unicodedata.normalize(self._form, text) if self._form else text).encode(errors="replace")
         room = len(data) + 8
         while True:
             tokens = np.empty(room, np.int32)
@@ -64,3 +73,9 @@ class Vocabulary:
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
         return {self.piece(token): token for token in range(self.size)}
+
+
+def _is_set(model: llama_cpp.llama_model_p, key: bytes) -> bool:
+    value = ctypes.create_string_buffer(8)
+    llama_cpp.llama_model_meta_val_str(model, key, value, len(value))
+    return value.value == b"true"

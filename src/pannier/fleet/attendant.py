@@ -88,7 +88,7 @@ class Attendant:
         resident.min_tokens = await self._reachable(need.required_tokens)
         log.info("Placing %s again, for a pool of %d tokens.", resident.model.name, resident.min_tokens)
         runner.draining = True
-        await self._process.stop(resident.patience_s)
+        self._process.quit(resident.patience_s)
         return True
 
     async def _reachable(self, required_tokens: int) -> int:

@@ -161,6 +161,8 @@ class Fleet:
         if resident.expiry:
             resident.expiry.cancel()
         runner = resident.live_runner
+        if not (runner and resident.sessions):
+            self._loader.note_idle()
         if runner and runner.draining:
             self._loader.drain(resident)
         elif resident.sessions or resident.loading:

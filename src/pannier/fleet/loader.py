@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from pannier.devices.cores import thread_count
 from pannier.devices.environment import runner_environment
@@ -39,7 +40,7 @@ class Loader:
         self._finder = RoomFinder(settings, self._placer, residents)
         self._on_end = on_end
         self._turn = asyncio.Lock()  # first come, first loaded, so that no model starves
-        self._stopping: set[asyncio.Task[None]] = set()
+        self._freed = asyncio.Event()
 
     async def load(self, resident: Resident) -> Runner:
         """Return a ready runner that has admitted the sessions that wait for it."""
@@ -60,43 +61,55 @@ class Loader:
                     break
             raise RunnerError(_load_failure(resident, runner))
 
-    def drain(self, resident: Resident) -> None:
+    def drain(self, resident: Resident, at_once: bool = False) -> None:
         """Admit nothing new to the model's runner, and end it with its last session."""
         if runner := resident.live_runner:
             runner.draining = True
-            if not runner.sessions:
-                self._stop(resident, runner)
+            if (at_once or not runner.sessions) and not runner.process.stopped:
+                runner.process.quit(resident.patience_s if runner.facts else 0)
 
-    def _stop(self, resident: Resident, runner: Runner) -> None:
-        if not runner.process.stopped:
-            runner.process.stopped = True
-            task = asyncio.create_task(runner.process.stop(resident.patience_s if runner.facts else 0))
-            self._stopping.add(task)
-            task.add_done_callback(self._stopping.discard)
+    def note_idle(self) -> None:
+        """Some model has no requests now, or no runner."""
+        self._freed.set()
 
     async def _drained(self, resident: Resident) -> None:
         if runner := resident.live_runner:
             self.drain(resident)
             await asyncio.wait([runner.process.ended], timeout=_DRAIN_S)
-            self._stop(resident, runner)
+            self.drain(resident, at_once=True)
         if resident.runner:
             await asyncio.shield(resident.runner.autopsy)
 
     async def _make_room(self, resident: Resident, files: Files) -> Room:
-        while True:
-            try:
-                room = await self._finder.find(resident, files, resident.min_tokens, self.budget.snapshots.size)
-            except DoesNotFitError:
-                if not resident.min_tokens:
-                    raise
-                resident.min_tokens = 0  # the one long request will be refused, and the others served
-                continue
-            if not room.victims:
-                return room
-            for victim in room.victims:
-                state = "once its requests have finished" if victim.sessions else "which is idle"
-                log.info("Evicting %s, %s, to make room for %s.", victim.model.name, state, resident.model.name)
-            await asyncio.gather(*map(self._drained, room.victims))
+        """While busy models drain, another may fall idle and go in their place."""
+        deadline = time.monotonic() + _DRAIN_S
+        draining: list[Resident] = []  # on this load's account
+        try:
+            while True:
+                self._freed.clear()
+                room = await self._find(resident, files)
+                _spare([other for other in draining if other not in room.victims])
+                if not room.victims:
+                    return room
+                for victim in room.victims:
+                    if (runner := victim.live_runner) and not runner.draining:
+                        state = "once its requests have finished" if runner.sessions else "which is idle"
+                        log.info("Evicting %s, %s, to make room for %s.", victim.model.name, state, resident.model.name)
+                        draining.append(victim)
+                    self.drain(victim, at_once=time.monotonic() >= deadline)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._freed.wait(), max(1, deadline - time.monotonic()))
+        finally:
+            _spare(draining)
+
+    async def _find(self, resident: Resident, files: Files) -> Room:
+        try:
+            return await self._finder.find(resident, files, resident.min_tokens, self.budget.snapshots.size)
+        except DoesNotFitError:
+            if not resident.min_tokens:
+                raise
+            resident.min_tokens = 0  # the one long request will be refused, and the others served
+            return await self._find(resident, files)
 
     async def _start(self, resident: Resident, files: Files, room: Room) -> Runner:
         """Return the runner when it is ready, or has ended."""
@@ -162,7 +175,14 @@ class Loader:
         requests = len(resident.sessions)
         log.warning("The runner of %s %s%s; open requests: %d.", resident.model.name, process.fate, blame, requests)
         if not process.stalled:
-            logging.getLogger("pannier.llama").warning("%s", "\n".join(process.log.splitlines()[-12:]))
+            logging.getLogger("pannier.llama").warning("%s", "\n".join(process.log.splitlines()[-6:]))
+
+
+def _spare(residents: list[Resident]) -> None:
+    """Call off evictions that are no longer needed, unless the model has a new load waiting or is going already."""
+    for resident in residents:
+        if (runner := resident.live_runner) and not resident.loading and not runner.process.stopped:
+            runner.draining = False
 
 
 def _load_failure(resident: Resident, runner: Runner) -> str:

@@ -135,18 +135,24 @@ class RunnerProcess(asyncio.SubprocessProtocol):
             self.send(protocol.Cancel(channel.id))
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self._transport.kill()
+        if not self.ended.done():
+            with suppress(ProcessLookupError):
+                self._transport.kill()
 
-    async def stop(self, grace_s: float = 0) -> None:
-        """End the process, after time to save its prefixes if any is given. Its memory is back when this returns."""
+    def quit(self, grace_s: float) -> None:
+        """End the process, after time to save its prefixes if any is given."""
         self.stopped = True
         if grace_s:
             self.send(protocol.Quit())
-            await asyncio.wait([self.ended], timeout=grace_s)
-        if not self.ended.done():
+            deadline = self._loop.call_later(grace_s, self.kill)
+            self.ended.add_done_callback(lambda _: deadline.cancel())
+        else:
             self.kill()
-            await asyncio.shield(self.ended)
+
+    async def stop(self, grace_s: float = 0) -> None:
+        """Its memory is back when this returns."""
+        self.quit(grace_s)
+        await asyncio.shield(self.ended)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.SubprocessTransport, transport)

@@ -1,0 +1,192 @@
+"""Workloads beyond the table. Each check starts its own servers and gives its finding as a phrase."""
+
+import base64
+import io
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from statistics import median
+
+from PIL import Image, ImageDraw
+
+from bench import synthetic, workloads
+from bench.contenders import LlamaServer, Pannier
+from bench.texts import Texts
+from tests.support import pretrained, tiny
+from tests.support.workers import Worker
+
+SCHEMA = {
+    "type": "array",
+    "minItems": 40,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}},
+        "required": ["name", "age", "story"],
+        "additionalProperties": False,
+    },
+}
+
+
+class Lab:
+    def __init__(self, folder, llama_server, seed):
+        self.folder, self._llama_server, self._seed = folder, llama_server, seed
+        folder.mkdir()
+
+    def texts(self, label="", **options):
+        return Texts(f"{self._seed} {self.folder.name} {label}", **options)
+
+    @contextmanager
+    def pannier(self, *files, **env):
+        folder = self.folder / str(len(list(self.folder.iterdir())))
+        with Pannier("Pannier", folder, {"chat": files or [pretrained.smollm2()]}, **env) as server:
+            server.chat("Hello.", 2)
+            time.sleep(server.rest_s)
+            yield server
+
+    def both(self, measure, *files):
+        """What `measure` finds for Pannier, then for llama-server."""
+        with self.pannier(*files) as server:
+            ours = measure(server)
+        folder = self.folder / f"peer {len(list(self.folder.iterdir()))}"
+        with LlamaServer("llama-server", folder, server.models, self._llama_server) as peer:
+            peer.chat("Hello.", 2)
+            return ours, measure(peer)
+
+
+def versus(ours, theirs):
+    return f"{ours:.2f} s; llama-server {theirs / ours:.2f}x that"
+
+
+def longest_gap(lab):
+    """Longest gap in a stream while a 4,000-token prompt arrives"""
+
+    def measure(server):
+        texts = lab.texts()
+        with ThreadPoolExecutor() as pool:
+            stream = pool.submit(server.chat, texts.story(), 300, logit_bias={"2": -100})
+            time.sleep(0.5)
+            server.chat(texts.document(4000), 1)
+            return stream.result().longest_gap_s
+
+    return versus(*lab.both(measure))
+
+
+def agent_loop(lab):
+    """20-turn agent loop, on generated models"""
+
+    def measure(server):
+        texts, started, read = lab.texts(characters_per_token=1), time.perf_counter(), 0
+        messages = [{"role": "user", "content": texts.document(1000)}]
+        for _ in range(20):
+            timing = server.chat(messages, 16)
+            read += timing.usage["prompt_tokens"] - timing.usage["prompt_tokens_details"]["cached_tokens"]
+            messages += [{"role": "assistant", "content": timing.text}, {"role": "user", "content": texts.document(40)}]
+        return time.perf_counter() - started, read / timing.usage["prompt_tokens"]
+
+    findings = []
+    for kind, arch in ("plain", "llama"), ("hybrid", "qwen35"), ("sliding-window", "gemma3"):
+        path = tiny.write(arch, lab.folder, layers=12, width=512, feed_forward=1536, window=512, tensor_type="Q8_0")
+        (ours, read), (theirs, _) = lab.both(measure, path)
+        findings.append(f"{kind}: each token read {read:.2f} times, {versus(ours, theirs)}")
+    return "<br>".join(findings)
+
+
+def schema(lab):
+    """Time per token under a schema, over free decoding (no speculation in either)"""
+
+    def per_token(server, prompt, **fields):
+        timing = server.chat(prompt, 150, **fields)
+        return (timing.seconds - timing.first_token_s) / timing.tokens
+
+    held = {"response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": SCHEMA}}}
+    with lab.pannier(PANNIER_SPECULATION=0) as server:
+        prompts = [lab.texts(n).story() for n in range(7)]
+        return f"{median(per_token(server, p, **held) / per_token(server, p) for p in prompts):.2f}x"
+
+
+def same_image(lab):
+    """First token of a second question on the same image, SmolVLM-256M"""
+    picture, file = Image.new("RGB", (512, 384), "white"), io.BytesIO()
+    ImageDraw.Draw(picture).ellipse((150, 90, 350, 290), "red")
+    picture.save(file, "PNG")
+    image = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+    }
+
+    def measure(server):
+        questions = "What shape is this?", "What colour is it?"
+        contents = [[image, {"type": "text", "text": question}] for question in questions]
+        return [server.chat([{"role": "user", "content": content}], 1).seconds for content in contents]
+
+    (first, ours), (_, theirs) = lab.both(measure, *pretrained.smolvlm())
+    return f"{versus(ours, theirs)}; the first question took {first:.1f} s"
+
+
+def many_clients(lab):
+    """64 unrelated chats at once, 96 tokens each"""
+    return versus(*lab.both(lambda server: workloads.eight_chats(server, lab.texts(), count=64)[0]))
+
+
+def huge_prompt(lab):
+    """First token of a 30,000-token prompt, on a generated model"""
+    path = tiny.write("llama", lab.folder, layers=4, width=256, feed_forward=1024, context=32768, tensor_type="Q8_0")
+    document = lab.texts(characters_per_token=1).document(30_000)
+    return versus(*lab.both(lambda server: server.chat(document, 1).seconds, path))
+
+
+def large_model(lab):
+    """Generated 3B model at Q4_K_M"""
+
+    def measure(server):
+        texts = lab.texts(characters_per_token=1)
+        one = median(server.chat(texts.story(), 48).seconds for _ in range(3))
+        return one, workloads.together(server, [texts.story() for _ in range(8)], 24)[0]
+
+    ours, theirs = lab.both(measure, synthetic.write("3b", lab.folder))
+    return f"one answer: {versus(ours[0], theirs[0])}<br>eight at once: {versus(ours[1], theirs[1])}"
+
+
+def two_workers(lab):
+    """Time of one answer over two workers, over that on one"""
+
+    def measure(*workers):
+        with lab.pannier(PANNIER_WORKERS=",".join(w.address for w in workers), OLLAMA_SCHED_SPREAD=1) as server:
+            return median(workloads.one_answer(server, lab.texts(n))[0] for n in range(3))
+
+    with Worker("1GiB") as first, Worker("1GiB") as second:
+        return f"{measure(first, second) / measure(first):.2f}x"
+
+
+def interfaces(lab):
+    """Time of a 100-token answer through each interface, over the native route's"""
+    routes = {"native": "/api/chat", "OpenAI": "/v1/chat/completions", "Responses": "/v1/responses"}
+    routes["Anthropic"] = "/v1/messages"
+    with lab.pannier(PANNIER_SPECULATION=0) as server:
+        server.server.add("capped", pretrained.smollm2(), parameters={"num_predict": 100, "temperature": 0})
+
+        def seconds(name, prompt):
+            turn = [{"role": "user", "content": prompt}]
+            body = {"model": "capped", "stream": True, "temperature": 0}
+            body |= {"input": turn} if name == "Responses" else {"messages": turn, "max_tokens": 100}
+            started = time.perf_counter()
+            if name == "CLI":
+                command = [sys.executable, "-m", "pannier", "run", "capped", prompt]
+                subprocess.run(
+                    command, env=server.server.env, stdin=subprocess.DEVNULL, capture_output=True, check=True
+                )
+            else:
+                server.server.http.post(routes[name], json=body).raise_for_status()
+            return time.perf_counter() - started
+
+        names, prompts = [*routes, "CLI"], [lab.texts(n).story() for n in range(7)]
+        rounds = [{name: seconds(name, prompt) for name in ["native", *names]} for prompt in prompts]
+    return ", ".join(f"{name} {median(r[name] / r['native'] for r in rounds):.2f}x" for name in names[1:])
+
+
+CHECKS = (
+    *(longest_gap, agent_loop, schema, same_image, many_clients),
+    *(huge_prompt, large_model, two_workers, interfaces),
+)
