@@ -98,7 +98,7 @@ def _load_adapter(model: llama_cpp.llama_model_p, path: str) -> int:
     adapter = llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))
     if not adapter:
         raise RunnerError("llama.cpp cannot load the adapter; create the model from the base that it was trained on")
-    return int(adapter)
+    return ctypes.cast(adapter, ctypes.c_void_p).value or 0
 
 
 def _buffer(size: int) -> memoryview:

@@ -165,7 +165,8 @@ class Runner:
     def _report_ready(self) -> None:
         context, vocabulary = self._context, self._vocabulary
         bos, eos = (vocabulary.piece(token).decode(errors="replace") for token in (vocabulary.bos, vocabulary.eos))
-        facts = Facts(vocabulary.size, llama_cpp.llama_model_n_ctx_train(context.model), context.can_rewind, bos, eos)
+        trained_tokens = llama_cpp.llama_model_n_ctx_train(context.model)
+        facts = Facts(vocabulary.size, trained_tokens, context.can_rewind, bos, eos, vocabulary.infill())
         allocated = {device_id: sum(sizes) for device_id, sizes in loading.allocated(context.pointer).items()}
         self._link.send(protocol.Ready(facts, allocated))
 

@@ -62,6 +62,11 @@ class Vocabulary:
             self._pieces[token] = buffer.raw[:length]
         return self._pieces[token]
 
+    def infill(self) -> tuple[str, ...]:
+        getters = (llama_cpp.llama_vocab_fim_pre, llama_cpp.llama_vocab_fim_suf, llama_cpp.llama_vocab_fim_mid)
+        pieces = tuple(self.piece(getter(self.pointer)).decode(errors="replace") for getter in getters)
+        return pieces if all(pieces) else ()
+
     def is_ending(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self.pointer, token))
 

@@ -15,6 +15,7 @@ class Facts(Struct, frozen=True):
     can_rewind: bool  # false: a cached prompt is reused only up to one of its marks
     bos: str
     eos: str
+    infill: tuple[str, ...] = ()  # the tokens before the prefix, the suffix and the middle, if it has them
 
 
 class Image(Struct, frozen=True):
