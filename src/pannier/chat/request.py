@@ -25,6 +25,7 @@ class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # with "required": this tool only
     parallel: bool = True
+    strict: bool = False  # with "auto": any call must fit its tool's schema
 
 
 class Message(Struct, frozen=True):
