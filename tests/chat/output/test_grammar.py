@@ -102,6 +102,21 @@ def test_auto_without_parallel_calls_allows_text_or_one_call(family):
     assert not accepts(lark, CALLS[family] * 2)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_strict_auto_allows_text_or_calls_that_fit(family):
+    lark = grammar(family_format(family), tools=[WEATHER], choice=ToolChoice(strict=True))
+
+    assert accepts(lark, "It is sunny.")
+    assert accepts(lark, CALLS[family])
+    assert not accepts(lark, CALLS[family].replace("days", "weeks"))
+
+
+def test_strict_auto_allows_several_calls_after_text():
+    lark = grammar(HERMES, tools=[WEATHER], choice=ToolChoice(strict=True))
+
+    assert accepts(lark, "\n".join(["Let me see.", CALLS["hermes"], CALLS["hermes"]]))
+
+
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if not family.calls.brackets])
 def test_choice_of_none_forbids_the_calls_markers(family):
     lark = grammar(family_format(family), tools=[WEATHER], choice=ToolChoice("none"))
@@ -239,13 +254,14 @@ def test_recursive_tool_schema_compiles_for_gemma():
     assert accepts(lark, "<|tool_call>call:plant{children:[{children:[]},{}]}<tool_call|>")
 
 
-def test_unenforceable_tool_schema_is_refused_only_when_a_call_is_required():
+def test_unenforceable_tool_schema_is_refused_only_when_exact_arguments_are_asked_for():
     tools = [Tool("tag", parameters={"properties": {"tags": {"type": "array", "uniqueItems": True}}})]
     call = '<tool_call>\n{"name": "tag", "arguments": {"tags": []}}\n</tool_call>'
 
     assert accepts(grammar(HERMES, tools=tools, choice=ToolChoice(parallel=False)), call)
-    with pytest.raises(InvalidRequestError, match='tool "tag" cannot be enforced at #/properties/tags'):
-        grammar(HERMES, tools=tools, choice=REQUIRED)
+    for choice in (REQUIRED, ToolChoice(strict=True)):
+        with pytest.raises(InvalidRequestError, match='tool "tag" cannot be enforced at #/properties/tags'):
+            grammar(HERMES, tools=tools, choice=choice)
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def _answers(
     if format.calls and tools and choice.mode != "none":
         tools = {name: _arguments(name, parameters, choice) for name, parameters in tools.items()}
         if schema is None and choice.mode == "auto":
-            answers.append(_text_and_at_most_one_call(rules, format.calls, tools))
+            answers.append(_text_and_calls(rules, format.calls, tools, choice.parallel))
         else:
             answers.append(rules.calls(format.calls, tools, choice.parallel))
     elif format.calls and schema is None:
@@ -118,7 +118,7 @@ def _arguments(name: str, parameters: Schema, choice: ToolChoice) -> Schema:
     try:
         return prepare(parameters, subject, strict=False)
     except InvalidRequestError:
-        if choice.mode == "required":
+        if choice.mode == "required" or choice.strict:
             raise
         return prepare(outline(parameters), subject, strict=False)  # the request did not ask for exact arguments
 
@@ -129,13 +129,14 @@ def _call_markers(format: Format, syntax: Calls) -> list[str]:
     return [marker for marker in syntax.triggers if not any(other.startswith(marker) for other in others)]
 
 
-def _text_and_at_most_one_call(rules: Rules, syntax: Calls, tools: dict[str, Schema]) -> str:
+def _text_and_calls(rules: Rules, syntax: Calls, tools: dict[str, Schema], parallel: bool) -> str:
+    """Any text, up to a call's marker if there is one; from there on, only calls."""
     anchor = syntax.parts[syntax.anchor]
     if not isinstance(anchor, str):
         text = rules.terminal(rf"({without(syntax.triggers)}) & ~/\s*[{{\[](?s:.*)/")
-        return rules.rule(text, rules.calls(syntax, tools, parallel=False))
+        return rules.rule(text, rules.calls(syntax, tools, parallel))
     marker = anchor.strip()
     text = rules.terminal(without([marker]))
     rest = (anchor.partition(marker)[2], *syntax.parts[syntax.anchor + 1 :])
-    after = f"{SPACE} {literal(syntax.after)}" if syntax.after else ""
-    return rules.rule(text, f"{rules.terminal(f'{text} {literal(marker)}')} {rules.call(rest, tools, False)} {after}")
+    marked = rules.terminal(f"{text} {literal(marker)}")
+    return rules.rule(text, f"{marked} {rules.calls_from(rest, syntax, tools, parallel)}")

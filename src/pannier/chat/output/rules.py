@@ -59,14 +59,18 @@ class Rules:
 
     def calls(self, syntax: Calls, tools: Mapping[str, Schema], parallel: bool) -> str:
         """One call, or with `parallel` one or more."""
-        parallel = parallel and syntax.parallel
-        call = self.call(syntax.parts, tools, parallel)
-        more = f"({SPACE} {call})*" if parallel and not any(map(_is_list, syntax.parts)) else ""
         before = f"{literal(syntax.before)} {SPACE}" if syntax.before else ""
-        after = f"{SPACE} {literal(syntax.after)}" if syntax.after else ""
-        return self.rule(f"{before} {call} {more} {after}")
+        return f"{before} {self.calls_from(syntax.parts, syntax, tools, parallel)}"
 
-    def call(self, parts: Sequence[Part], tools: Mapping[str, Schema], parallel: bool) -> str:
+    def calls_from(self, rest: Sequence[Part], syntax: Calls, tools: Mapping[str, Schema], parallel: bool) -> str:
+        """The rest of the first call, and all that may follow it."""
+        parallel = parallel and syntax.parallel
+        repeats = parallel and not any(map(_is_list, syntax.parts))
+        more = f"({SPACE} {self._call(syntax.parts, tools, parallel)})*" if repeats else ""
+        after = f"{SPACE} {literal(syntax.after)}" if syntax.after else ""
+        return self.rule(f"{self._call(rest, tools, parallel)} {more} {after}")
+
+    def _call(self, parts: Sequence[Part], tools: Mapping[str, Schema], parallel: bool) -> str:
         if not any(isinstance(part, Name) for part in parts):
             return self.rule(" ".join(self._unnamed(part, tools, parallel) for part in parts))
         return self.rule(*(" ".join(self._named(part, name, tools[name]) for part in parts) for name in tools))
