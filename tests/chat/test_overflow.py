@@ -42,6 +42,14 @@ def test_chosen_cut_fits_keeps_most_of_what_could_be_kept_and_takes_few_tries(co
     assert len(tries) <= count.bit_length()
 
 
+def test_only_the_end_of_an_enormous_chat_needs_reading():
+    messages = [Message("user", "x" * 936)] * 1000
+    cuts = overflow.cuts(messages)
+
+    assert cuts[overflow.probably_too_long(messages, cuts, context_tokens=1000)] == 1000 - 17
+    assert overflow.probably_too_long(messages, cuts, context_tokens=100_000) is None
+
+
 def test_cut_stays_put_for_most_turns_of_a_growing_chat():
     cuts = [overflow.steady(turns - 24, turns) for turns in range(24, 224)]
 

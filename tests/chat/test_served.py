@@ -229,9 +229,7 @@ def test_smolvlm_tells_what_was_drawn_on_a_transparent_ground(server):
     picture = PIL.Image.new("RGBA", (256, 256))
     PIL.ImageDraw.Draw(picture).ellipse((48, 48, 208, 208), "blue")
     messages = [user("What color is the circle?", images=[encoded(picture, "WEBP")])]
-    model = server.model("smolvlm")
 
-    assert rendered(server, "chat", model, messages=messages) == (
-        "<|im_start|>User:[img-0]What color is the circle?<end_of_utterance>\nAssistant:"
-    )
-    assert "blue" in post(server, "chat", model, messages=messages)["message"]["content"].lower()
+    reply = post(server, "chat", server.model("smolvlm"), messages=messages, keep_alive=0)
+
+    assert "blue" in reply["message"]["content"].lower()

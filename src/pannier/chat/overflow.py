@@ -3,7 +3,10 @@
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import pairwise
 
+from pannier.chat import conversation
 from pannier.chat.request import Message
+
+_AMPLE_CHARS_PER_TOKEN = 16
 
 
 def room_for_answer(context_tokens: int, num_predict: int) -> int:
@@ -30,9 +33,18 @@ def kept(messages: Sequence[Message], cut: int) -> tuple[Message, ...]:
     return tuple(m for index, m in enumerate(messages) if index >= cut or index == question or m.role == "system")
 
 
-async def choose_cut(cuts: Sequence[int], fits: Callable[[int], Awaitable[bool]]) -> int:
-    """A cut that fits, or else the last one, found by halving."""
-    low, high = 0, len(cuts) - 1
+def probably_too_long(messages: Sequence[Message], cuts: Sequence[int], context_tokens: int) -> int | None:
+    """The position of a late cut that still keeps far more text than contexts hold. Trying it spares the rest."""
+    left = _AMPLE_CHARS_PER_TOKEN * context_tokens
+    for position, (cut, end) in reversed(list(enumerate(pairwise([*cuts, len(messages)])))):
+        if (left := left - conversation.size(messages[cut:end])) < 0:
+            return position
+    return None
+
+
+async def choose_cut(cuts: Sequence[int], fits: Callable[[int], Awaitable[bool]], low: int = 0) -> int:
+    """A cut that fits, or else the last one, found by halving the positions from `low` on."""
+    high = len(cuts) - 1
     while low < high:
         middle = (low + high) // 2
         if await fits(cuts[middle]):

@@ -51,28 +51,31 @@ class Prompter:
         return built
 
     async def _shortened(self, num_predict: int) -> Built:
-        messages = self._order.conversation.messages
+        messages, context = self._order.conversation.messages, self._context_tokens
         cuts = overflow.cuts(messages)
         if not cuts:
             return await self.whole()
-        with suppress(PromptTooLongError):
-            built = await self.whole()
-            if not overflow.is_crowded(len(built.prompt.tokens), self._context_tokens, num_predict):
-                return built
-        most = self._context_tokens - overflow.room_for_answer(self._context_tokens, num_predict)
-
-        async def fits(cut: int) -> bool:
+        low = overflow.probably_too_long(messages, cuts, context)
+        if low is None or await self._fits(context, cuts[low]):
+            low = 0
             with suppress(PromptTooLongError):
-                return len((await self._build(overflow.kept(messages, cut))).prompt.tokens) <= most
-            return False
+                built = await self.whole()
+                if not overflow.is_crowded(len(built.prompt.tokens), context, num_predict):
+                    return built
+        fits = partial(self._fits, context - overflow.room_for_answer(context, num_predict))
+        return await self._build(overflow.kept(messages, await overflow.choose_cut(cuts, fits, low)))
 
-        return await self._build(overflow.kept(messages, await overflow.choose_cut(cuts, fits)))
+    async def _fits(self, most_tokens: int, cut: int) -> bool:
+        with suppress(PromptTooLongError):
+            built = await self._build(overflow.kept(self._order.conversation.messages, cut), with_marks=False)
+            return len(built.prompt.tokens) <= most_tokens
+        return False
 
-    async def _build(self, messages: tuple[Message, ...]) -> Built:
+    async def _build(self, messages: tuple[Message, ...], with_marks: bool = True) -> Built:
         size = conversation.size(messages, self._request.tools)
         if size > max(_ALWAYS_READ_CHARS, _MAX_CHARS_PER_TOKEN * self._context_tokens):
             raise self._too_long(f"about {size} characters")
-        draft = await self._after_context(await budget.run(partial(self._draft, messages), size))
+        draft = await self._after_context(await budget.run(partial(self._draft, messages, with_marks), size))
         constraint = await self._constraint(draft)
         answer_start, thought = draft.text + constraint.opening, self._open_thought(messages[-1])
         if thought and (tags := self._order.format.thinking) and not tags.is_open(answer_start):
@@ -85,14 +88,14 @@ class Prompter:
         dropped = len(self._order.conversation.messages) - len(messages)
         return Built(prompt, draft.text, answer_start, constraint, dropped)
 
-    def _draft(self, messages: tuple[Message, ...]) -> Draft:
+    def _draft(self, messages: tuple[Message, ...], with_marks: bool) -> Draft:
         given, source, facts = self._request.input, self._order.source, self._session.facts
         if isinstance(given, Completion) and given.suffix:
             return Draft(self._infill(given))
         if not source:
             return Draft(messages[0].content)
         chat = replace(self._order.conversation, messages=messages)
-        draft = rendering.draft(source.load(facts), chat, with_marks=not facts.can_rewind)
+        draft = rendering.draft(source.load(facts), chat, with_marks=with_marks and not facts.can_rewind)
         if self._images:
             rendering.check_images_shown(messages, draft.text)
         return draft

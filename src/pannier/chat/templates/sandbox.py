@@ -11,6 +11,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from pannier.chat import budget
@@ -80,9 +81,11 @@ class _Environment(SandboxedEnvironment):
         raise
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Most lookups are `message.role` and the like, which Jinja resolves by way of an exception.
+        # Nearly all lookups are like `message.role` or `ns.found`, for which the sandbox's own way is slow.
         if type(obj) is dict and attribute not in _DICT_METHODS:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
