@@ -72,6 +72,7 @@ class Decoder:
 
 def decode(file: bytes, number: int = 1) -> Image:
     """The first frame of the request's image with that number."""
+    import PIL.ExifTags
     import PIL.Image
     import PIL.ImageOps
 
@@ -80,7 +81,7 @@ def decode(file: bytes, number: int = 1) -> Image:
         picture: Picture = PIL.Image.open(io.BytesIO(file), formats=_FORMATS)
         size = _kept_size(picture.width, picture.height, number)
         picture.draft("RGB", size)  # a JPEG is decoded straight to a half, a quarter or an eighth
-        turned = picture.getexif().get(PIL.Image.ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned = picture.getexif().get(PIL.ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         PIL.ImageOps.exif_transpose(picture, in_place=True)
         picture = _over_white(picture).resize(size[::-1] if turned else size, reducing_gap=2)
     except InvalidRequestError:

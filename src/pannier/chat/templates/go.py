@@ -7,7 +7,8 @@ from datetime import date, timedelta
 from typing import Any, NoReturn
 
 import gotpl
-from gotpl import parse as syntax
+from gotpl.parse.nodes import ActionNode, ParsedTemplate
+from gotpl.parse.parser import parse_template
 from gotpl.runtime.gofmt import sprintf
 
 from pannier.chat import budget
@@ -29,7 +30,7 @@ class GoTemplate:
                 source += "{{ .Response }}"
             self._whole = _compile(source)
             self._last_turn = self._whole if self._takes_messages else _compile(_up_to_response(source))
-        except (gotpl.TemplateError, RecursionError) as error:
+        except Exception as error:  # gotpl lets Python's own errors through
             raise InvalidRequestError(f"the template cannot be read: {error!s:.300}") from None
 
     def render(self, conversation: Conversation, *, open_answer: bool = True) -> str:
@@ -77,7 +78,7 @@ def _execute(template: gotpl.Template, values: dict[str, Any]) -> str:
     output = _Output()
     try:
         template.render_to(output, values)  # type: ignore[arg-type]
-    except (gotpl.TemplateError, RecursionError) as error:
+    except Exception as error:  # gotpl lets Python's own errors through
         raise InvalidRequestError(f"the template fails on these messages: {error!s:.300}") from None
     return "".join(output.pieces)
 
@@ -134,8 +135,8 @@ def _up_to_response(source: str) -> str:
     return head.decode() + "{{ end }}" * open_blocks
 
 
-def _parse(source: str) -> syntax.ParsedTemplate:
-    return syntax.parse_template(source, functions=_FUNCTIONS)
+def _parse(source: str) -> ParsedTemplate:
+    return parse_template(source, functions=_FUNCTIONS)
 
 
 def _walk(node: Any) -> Iterator[Any]:
@@ -152,8 +153,8 @@ def _names(tree: Any) -> set[str]:
     return {name for node in _walk(tree) for name in getattr(node, "fields", ())}
 
 
-def _printing_actions(tree: Any) -> Iterator[syntax.ActionNode]:
-    return (node for node in _walk(tree) if isinstance(node, syntax.ActionNode) and not node.pipeline.declarations)
+def _printing_actions(tree: Any) -> Iterator[ActionNode]:
+    return (node for node in _walk(tree) if isinstance(node, ActionNode) and not node.pipeline.declarations)
 
 
 def _printf(pattern: str, *values: Any) -> str:

@@ -4,7 +4,6 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from jinja2 import TemplateSyntaxError
 
 from pannier.chat.images import PLACEHOLDER_START
 from pannier.chat.templates import habits, sandbox
@@ -17,7 +16,7 @@ class JinjaTemplate:
     def __init__(self, source: str, bos: str, eos: str) -> None:
         try:
             self._template = sandbox.compile_template(source)
-        except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+        except Exception as error:  # Python's compiler has errors of its own, for deep nesting and the like
             raise InvalidRequestError(
                 f"the model's Jinja template cannot be read (line {getattr(error, 'lineno', 1)}: {error}); "
                 "create the model with a TEMPLATE of your own"
