@@ -9,11 +9,10 @@ import psutil
 import pytest
 from PIL import Image
 
-from tests.api.test_operating import certificate
 from tests.support import scripted, tiny
 from tests.support.command import Terminal, pannier
 from tests.support.registry import Registry
-from tests.support.server import Server, scratch_environment, wait_until
+from tests.support.server import Server, certificate, scratch_environment, wait_until
 
 ANSWER = "Light scatters."
 
