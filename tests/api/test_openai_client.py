@@ -165,3 +165,14 @@ def test_models_with_a_slash_are_listed_and_found(openai_client, agent):
     assert openai_client.models.retrieve(agent).owned_by == "team"
     with pytest.raises(openai.NotFoundError):
         openai_client.models.retrieve("absent")
+
+
+def test_strict_tool_is_called_with_arguments_that_fit_whatever_the_model_would_write(openai_client, agent):
+    city = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": city, "strict": True}}]
+
+    reply = openai_client.chat.completions.create(
+        model=agent, messages=says("Forecast"), tools=tools, reasoning_effort="none", max_tokens=200
+    )
+
+    assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {"city": "Oslo"}

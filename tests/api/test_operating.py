@@ -1,7 +1,5 @@
 """The real server as an operator meets it: starting, keys, TLS, log, metrics, stopping."""
 
-import datetime
-import ipaddress
 import json
 import socket
 import ssl
@@ -10,32 +8,12 @@ import sys
 
 import httpx
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import tiny
-from tests.support.server import Server, scratch_environment, wait_until
+from tests.support.server import Server, certificate, scratch_environment, wait_until
 
 ANN, BOB = {"authorization": "Bearer key-of-ann"}, {"authorization": "Bearer key-of-bob"}
-
-
-def certificate(folder):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name = x509.Name.from_rfc4514_string("CN=test")
-    day = datetime.timedelta(days=1)
-    signed = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    (folder / "cert.pem").write_bytes(signed.public_bytes(pem))
-    (folder / "key.pem").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return {"PANNIER_TLS_CERT": folder / "cert.pem", "PANNIER_TLS_KEY": folder / "key.pem"}
 
 
 @pytest.fixture(scope="module")

@@ -224,3 +224,16 @@ def test_openai_leaves_unset_sampling_to_the_model():
 
     assert request.options == {"stop": ["END"], "num_ctx": 64}
     assert request.logit_bias == {7: -100}
+
+
+@pytest.mark.parametrize(
+    ("kind", "tool"),
+    [
+        (OllamaChat, {"function": FUNCTION | {"strict": True}}),
+        (OpenAiChat, {"function": FUNCTION | {"strict": True}}),
+        (ResponseBody, {"type": "namespace", "name": "maps", "tools": [FUNCTION | {"strict": True}]}),
+        (MessagesBody, {"name": "find", "strict": True}),
+    ],
+)
+def test_strict_tool_constrains_calls_that_the_model_chooses_to_make(kind, tool):
+    assert translate(kind, messages=HELLO, input="hello", tools=[tool]).tool_choice == ToolChoice(strict=True)

@@ -1,6 +1,8 @@
 """A real `pannier serve` on a free loopback port, with a store and a cache of its own."""
 
+import datetime
 import hashlib
+import ipaddress
 import os
 import socket
 import subprocess
@@ -9,6 +11,9 @@ import time
 from pathlib import Path
 
 import httpx
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 
 def free_port():
@@ -35,6 +40,24 @@ def scratch_environment(folder, **env):
         "HOME": folder / "home",
     }
     return kept | {name: str(value) for name, value in (ours | env).items()}
+
+
+def certificate(folder):
+    """Write a self-signed certificate for 127.0.0.1, and return the settings that use it."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name = x509.Name.from_rfc4514_string("CN=test")
+    day = datetime.timedelta(days=1)
+    signed = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    (folder / "cert.pem").write_bytes(signed.public_bytes(pem))
+    (folder / "key.pem").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return {"PANNIER_TLS_CERT": folder / "cert.pem", "PANNIER_TLS_KEY": folder / "key.pem"}
 
 
 class Server:

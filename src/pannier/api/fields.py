@@ -47,6 +47,7 @@ class Function(Struct):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
+    strict: bool = False
 
 
 class FunctionTool(Struct):
@@ -70,9 +71,9 @@ class NamedChoice(Struct):
 Choice = Literal["auto", "none", "required"] | NamedChoice
 
 
-def tool_choice(choice: Choice, *, parallel: bool = True) -> ToolChoice:
+def tool_choice(choice: Choice, *, parallel: bool = True, strict: bool = False) -> ToolChoice:
     if isinstance(choice, str):
-        return ToolChoice(choice, parallel=parallel)
+        return ToolChoice(choice, parallel=parallel, strict=strict and choice == "auto")
     if not (name := choice.function.name if choice.function else choice.name):
         raise InvalidRequestError("tool_choice names no function; give its name")
     return ToolChoice("required", name, parallel)

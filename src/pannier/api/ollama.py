@@ -107,7 +107,7 @@ class ChatBody(_Shared):
         return self._request(
             fields.conversation(each.message() for each in self.messages),
             tools=tuple(each.tool() for each in self.tools),
-            tool_choice=fields.tool_choice(self.tool_choice),
+            tool_choice=fields.tool_choice(self.tool_choice, strict=any(each.function.strict for each in self.tools)),
         )
 
 

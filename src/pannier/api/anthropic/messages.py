@@ -82,6 +82,7 @@ class _Tool(Struct):
     type: Literal["custom"] = "custom"
     description: str = ""
     input_schema: dict[str, Any] = {}
+    strict: bool = False
 
 
 class _Choice(Struct):
@@ -89,11 +90,11 @@ class _Choice(Struct):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def choice(self) -> ToolChoice:
+    def choice(self, *, strict: bool) -> ToolChoice:
         parallel = not self.disable_parallel_tool_use
         if self.type == "tool":
             return fields.tool_choice(fields.NamedChoice(name=self.name), parallel=parallel)
-        return fields.tool_choice("required" if self.type == "any" else self.type, parallel=parallel)
+        return fields.tool_choice("required" if self.type == "any" else self.type, parallel=parallel, strict=strict)
 
 
 class _Thinking(Struct):
@@ -146,7 +147,7 @@ class MessagesBody(Struct):
             self._options(),
             fields.keep_alive_s(self.keep_alive),
             tools=tuple(Tool(each.name, each.description, each.input_schema) for each in self.tools),
-            tool_choice=self.tool_choice.choice(),
+            tool_choice=self.tool_choice.choice(strict=any(each.strict for each in self.tools)),
             schema=format.schema if format else None,
             think=think,
             thinking_budget=self.thinking.budget_tokens if self.thinking and think else None,

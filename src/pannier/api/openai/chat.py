@@ -78,12 +78,13 @@ class ChatBody(choices.Choosing):
     def request(self) -> Request:
         self._check()
         level = fields.think(self.reasoning.effort or self.reasoning_effort)
+        strict = any(each.function.strict for each in self.tools)
         ways_to_say = (level, self.think, self.chat_template_kwargs.enable_thinking)
         return self._request(
             fields.conversation(each.message() for each in self.messages),
             self.max_completion_tokens or self.max_tokens,
             tools=tuple(each.tool() for each in self.tools),
-            tool_choice=fields.tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            tool_choice=fields.tool_choice(self.tool_choice, parallel=self.parallel_tool_calls, strict=strict),
             schema=self.response_format.constraint(),
             think=next((way for way in ways_to_say if way is not None), None),
             thinking_budget=self.thinking_budget,

@@ -94,11 +94,12 @@ class ResponseBody(shared.Sampled):
         fields.refuse(prompt=self.prompt, background=self.background, context_management=self.context_management)
         if not self.input:
             raise InvalidRequestError("input is empty; give a string or an array of items")
+        strict = any(tool.strict or any(each.strict for each in tool.tools) for tool in self.tools)
         return self._request(
             fields.conversation(self._messages()),
             self.max_output_tokens,
             tools=tuple(tool for each in self.tools for tool in each.flattened()),
-            tool_choice=fields.tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            tool_choice=fields.tool_choice(self.tool_choice, parallel=self.parallel_tool_calls, strict=strict),
             schema=self.text.format.constraint(),
             think=fields.think(self.reasoning.effort),
             thinking_budget=self.thinking_budget,
