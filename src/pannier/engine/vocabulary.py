@@ -1,6 +1,7 @@
 """Text to tokens and back. Safe to use from any thread."""
 
 import ctypes
+import re
 import unicodedata
 from functools import cached_property
 from typing import Literal
@@ -15,6 +16,8 @@ _NORMAL_FORMS: dict[bytes, Literal["NFC", "NFD"]] = {
     b"tokenizer.ggml.normalizer.nfc": "NFC",
     b"tokenizer.ggml.normalizer.strip_accents": "NFD",
 }
+# Normalising is quadratic in a run of combining marks, so it is done a bounded run at a time.
+_NON_ASCII_RUN = re.compile(r"[\0-\x7f]?[^\0-\x7f]{1,512}")
 
 
 class Vocabulary:
@@ -29,7 +32,9 @@ class Vocabulary:
         self._pieces: dict[int, bytes] = {llama_cpp.LLAMA_TOKEN_NULL: b""}
 
     def tokenize(self, text: str, add_special: bool = False, *, parse_special: bool = True) -> list[int]:
-        data = (unicodedata.normalize(self._form, text) if self._form else text).encode(errors="replace")
+        if (form := self._form) and not text.isascii():
+            text = _NON_ASCII_RUN.sub(lambda run: unicodedata.normalize(form, run[0]), text)
+        data = text.encode(errors="replace")
         room = len(data) + 8
         while True:
             tokens = np.empty(room, np.int32)

@@ -73,6 +73,7 @@ def describe(checkpoint: Checkpoint, size: int, *, generates: bool) -> dict[str,
     else:
         name = splitting.byte_level_name(steps, tokenizer.model.ignore_merges)
         keys |= {"model": "gpt2", "pre": name, "tokens": tokens, "merges": _merges(tokenizer.model)}
+        keys["normalizer.nfc"] = steps[0]["type"] == "NFC"
     if keys["model"] == "gemma4" and not keys["add_bos_token"]:  # llama.cpp would add one all the same
         raise InvalidRequestError("a Metaspace tokenizer that puts no token before a text cannot be imported")
     keys["token_type"] = types
