@@ -95,3 +95,4 @@ def test_smolvlm_sees_a_drawn_picture(server):
     answer = reply.json()["message"]["content"].lower()
     assert "green" in answer
     assert "circle" in answer
+    assert reply.json()["prompt_eval_count"] < 200, "a small picture was enlarged into many tiles"

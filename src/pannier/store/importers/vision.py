@@ -26,14 +26,12 @@ class _Config(Struct):
 class _Preprocessor(Struct):
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    size: dict[str, Count | None] = {}
 
 
 def smolvlm(checkpoint: Checkpoint) -> Draft:
+    """Leaves out the preprocessor's longest edge, with which even an icon would be enlarged into 17 tiles."""
     config = parse(checkpoint.config, _Config, "config.json")
     draft = _siglip(checkpoint, config, "idefics3", config.scale_factor)
-    longest_edge = _preprocessor(checkpoint).size.get("longest_edge") or config.vision_config.image_size
-    draft.describe({"vision.preproc_image_size": longest_edge})
     shape = config.text_config.hidden_size, config.vision_config.hidden_size * config.scale_factor**2
     draft.tensors |= checkpoint.take_layer("model.connector.modality_projection.proj", "mm.model.fc", *shape)
     return draft
