@@ -18,6 +18,7 @@ AWKWARD = [
     "Crème brûlée, naïve Ångström; Привет, мир; 東京タワーは333m; مرحبا ١٢٣",
     "emoji 🦙🦙 👩‍👩‍👧 and a no-break\u00a0space, x² ½",
     "<s>special</s> tokens <s> with spaces<think>",
+    "decomposed: e\u0301 A\u030a; 한국어",
     " ",
     "",
 ]
@@ -174,7 +175,9 @@ def write(name, folder, *, tokenizer="gpt2", shards=1, **changes):
 
 
 def make_embedder(folder, mode):
-    """Add what sentence-transformers saves, and make the tokenizer close each text."""
+    """Turn qwen3 into what sentence-transformers saves: no head, and a tokenizer that closes each text."""
+    body = {key.removeprefix("model."): array for key, array in tensors("qwen3").items() if key != "lm_head.weight"}
+    save(folder / "model.safetensors", body)
     modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
     listed = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
     (folder / "modules.json").write_text(json.dumps(listed))

@@ -41,8 +41,9 @@ def test_half_and_single_precision_sources_agree(tmp_path, imported):
     assert files[0] == files[1]
 
 
-def test_memory_stays_below_the_largest_tensor(tmp_path, imported):
-    inner = 1 << 16
+def test_memory_stays_below_the_largest_tensor(tmp_path, imported, monkeypatch):
+    monkeypatch.setattr(writing, "_BLOCK_VALUES", 1 << 15)
+    inner = 1 << 14
     large = {"gate": (inner, checkpoints.WIDTH), "up": (inner, checkpoints.WIDTH), "down": (checkpoints.WIDTH, inner)}
     names = {f"model.layers.{n}.mlp.{key}_proj.weight": shape for n in range(2) for key, shape in large.items()}
     with_tensors(tmp_path, {name: np.ones(shape, np.float32) for name, shape in names.items()}, intermediate_size=inner)

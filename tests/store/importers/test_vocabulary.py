@@ -47,7 +47,7 @@ def test_each_kind_of_tokenizer_gives_its_ids(kind, tmp_path, imported):
     assert_same_ids(model, tmp_path, [*texts, *(text[::-1] for text in texts), *(f"a{text}" for text in AWKWARD)])
 
 
-@pytest.mark.parametrize("kind", ["qwen", "mistral", "gemma"])
+@pytest.mark.parametrize("kind", ["llama3", "mistral", "gemma"])
 def test_tokens_spell_their_text(kind, tmp_path, imported):
     (path,) = imported(checkpoints.write("llama", tmp_path, tokenizer=kind))
     text = "<s>" + "".join(AWKWARD)

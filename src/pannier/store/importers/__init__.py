@@ -28,7 +28,6 @@ _IMPORTERS: dict[str, tuple[Importer, ...]] = {
     "Idefics3ForConditionalGeneration": (decoders.llama, vision.smolvlm),
     "SmolVLMForConditionalGeneration": (decoders.llama, vision.smolvlm),
     "BertModel": (bert.embedder,),
-    "BertForMaskedLM": (bert.embedder,),
     "BertForSequenceClassification": (bert.reranker,),
 }
 

@@ -14,7 +14,7 @@ def embedder(checkpoint: Checkpoint) -> Draft:
     config = parse(checkpoint.config, configs.Bert, "config.json")
     # sentence-transformers, too, takes the mean when the checkpoint does not say.
     draft = _encoder(checkpoint, config, pooling.pooling(checkpoint) or PoolingType.MEAN)
-    checkpoint.discard("pooler.", "cls.predictions.", "cls.seq_relationship.")
+    checkpoint.discard("pooler.")
     return draft
 
 
