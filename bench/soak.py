@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import random
 import re
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import tiny
+from tests.support.logits import Direct
 from tests.support.server import Server, wait_until
 from tests.support.streams import generate, loaded
 from tests.support.workers import Worker
@@ -120,8 +122,7 @@ class Soak(ExitStack):
         return round((server.memory_info().rss - snapshots) / 2**20), descriptors, len(server.children(recursive=True))
 
     def wrong_answers(self):
-        from tests.support.logits import Direct
-
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         wrong = 0
         for arch, path in self.paths.items():
             with Direct(path) as direct:

@@ -53,7 +53,7 @@ class Engine:
         if isinstance(closing, protocol.Shelved):
             self.shelf[closing.snapshot.id] = closing.snapshot, b"".join(parts)
         else:
-            self.generator.deliver(closing.snapshot_id, bytearray(self.shelf[closing.snapshot_id][1]))
+            self.generator.deliver(closing.snapshot_id, memoryview(self.shelf[closing.snapshot_id][1]))
 
     def ask(self, tokens, length=4, marks=()):
         job = Job(Prompt(tokens, list(marks)), Sampling(len(self.outputs)), 8192, length)

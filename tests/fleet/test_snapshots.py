@@ -14,7 +14,7 @@ def snapshot(name):
 def written(folder, names, limit=10_000):
     for name in names:
         disk = DiskTier(folder, limit)
-        disk.write("kind", snapshot(name), [b"x" * 1000])
+        disk.write("kind", snapshot(name), b"x" * 1000)
         disk.close()
     return DiskTier(folder, limit)
 
@@ -22,10 +22,10 @@ def written(folder, names, limit=10_000):
 def test_least_recently_used_snapshot_gives_way():
     snapshots = Snapshots(lambda: 25, None)
     for name in "ab":
-        snapshots.put("kind", snapshot(name), [bytes(10)])
+        snapshots.put("kind", snapshot(name), bytes(10))
     asyncio.run(snapshots.get("kind", "a"))
 
-    assert snapshots.put("kind", snapshot("c"), [bytes(10)]) == ["b"]
+    assert snapshots.put("kind", snapshot("c"), bytes(10)) == ["b"]
     assert asyncio.run(snapshots.catalogue("kind")) == [snapshot("a"), snapshot("c")]
     assert asyncio.run(snapshots.catalogue("another model")) == []
 
@@ -35,7 +35,7 @@ def test_disk_is_private_and_bounded(tmp_path):
     files = list((tmp_path / "snapshots").iterdir())
 
     assert len(files) == 2
-    assert disk.read("kind", "c").result() == [b"x" * 1000]
+    assert disk.read("kind", "c").result() == b"x" * 1000
     assert all(path.stat().st_mode & 0o077 == 0 for path in [tmp_path / "snapshots", *files])
 
 
@@ -47,7 +47,7 @@ def test_damaged_file_is_ignored(tmp_path, place):
     data[place] ^= 1
     path.write_bytes(data)
 
-    assert disk.read("kind", "a").result() == []
+    assert disk.read("kind", "a").result() == b""
     assert disk.catalogue("kind").result() == []
 
 
@@ -56,4 +56,4 @@ def test_file_of_another_model_is_ignored(tmp_path):
     (tmp_path / "kind-a.snapshot").rename(tmp_path / "other-a.snapshot")
 
     assert disk.catalogue("other").result() == []
-    assert disk.read("other", "a").result() == []
+    assert disk.read("other", "a").result() == b""

@@ -53,7 +53,7 @@ class Generator:
         self._cache.pool_tokens = shape.pool_tokens
         self._asked_at = -_ASK_AGAIN_S
 
-    def deliver(self, snapshot_id: str, data: bytearray) -> None:
+    def deliver(self, snapshot_id: str, data: memoryview) -> None:
         self._shelving.delivery = data
         self._shelf.deliver(snapshot_id, found=bool(data))
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from pannier.engine.protocol import COMMANDS, LENGTH_BYTES, PIECE_BYTES, Command, Message, Piece, frame
+from pannier.engine.protocol import COMMANDS, LENGTH_BYTES, Command, Message, frame, pieces
 
 
 class Link:
@@ -47,7 +47,6 @@ class Link:
             self._later.task_done()
 
     def _send_whole(self, parts: Sequence[bytes | memoryview], closing: Message) -> None:
-        for part in parts:
-            for start in range(0, len(part), PIECE_BYTES):
-                self.send(Piece(part[start : start + PIECE_BYTES]))  # type: ignore[arg-type]
+        for piece in pieces(parts):
+            self.send(piece)
         self.send(closing)

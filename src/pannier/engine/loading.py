@@ -62,7 +62,7 @@ def load_model(
         params.progress_callback = _progress_callback(llama_cpp.llama_progress_callback, progress)
         params.kv_overrides = _key_overrides(files)
         arrays = _place(params, placement)
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(files.weights), params)
+        model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(os.fsencode(files.weights), params)
     if not model:
         raise _failure("the model", complaints, placement)
     _loaded[model] = _Loaded(files, placement, (params, arrays))
@@ -129,7 +129,7 @@ def new_context(model: llama_cpp.llama_model_p, shape: Shape, threads: int) -> l
     params.swa_full = False
     params.no_perf = True
     with native.complaints() as complaints:
-        context = llama_cpp.llama_init_from_model(model, params)
+        context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if not context:
         raise _failure("the model's context", complaints, _loaded[model].placement)
     return context
@@ -160,7 +160,7 @@ def _metadata(model: llama_cpp.llama_model_p, key: str) -> str:
 
 def projector_params(image_max_tokens: int, threads: int) -> mtmd_cpp.mtmd_context_params:
     """Parameters for a projector on the host. Its warm-up computes nothing; it claims the largest image's memory."""
-    params = mtmd_cpp.mtmd_context_params_default()
+    params: mtmd_cpp.mtmd_context_params = mtmd_cpp.mtmd_context_params_default()
     params.use_gpu = False
     params.print_timings = False
     params.warmup = True
@@ -181,8 +181,10 @@ def load_projector(
         params = projector_params(placement.image_max_tokens, threads)
         params.progress_callback = _progress_callback(mtmd_cpp.mtmd_progress_callback, progress)
         if placement.projector_device != HOST:
-            params.use_gpu, params.device = True, _device(placement.projector_device)
-        projector = mtmd_cpp.mtmd_init_from_file(os.fsencode(files.projector), model, params)
+            params.use_gpu, params.device = True, c_void_p(_device(placement.projector_device))
+        projector: mtmd_cpp.mtmd_context_p | None = mtmd_cpp.mtmd_init_from_file(
+            os.fsencode(files.projector), model, params
+        )
     # A warm-up that finds no memory only says so in the log, and leaves the failure to the first image.
     if not projector or culprit("".join(complaints), placement):
         raise _failure("the projector", complaints, placement)

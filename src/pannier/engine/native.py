@@ -15,7 +15,7 @@ from pannier.engine import ggml
 from pannier.planner.plan import HOST, is_cuda, worker_of
 
 _DEBUG, _INFO, _WARNING, _ERROR, _CONTINUED = range(1, 6)
-_DEFAULT_LOG = ctypes.cast(None, llama_cpp.llama_log_callback)
+_DEFAULT_LOG = ctypes.cast(0, llama_cpp.llama_log_callback)
 
 _devices: dict[str, int] = {}
 

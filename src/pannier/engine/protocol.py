@@ -1,5 +1,7 @@
 """The messages between the server and a runner: MessagePack, each behind its length."""
 
+import mmap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -9,7 +11,7 @@ from pannier.engine.work import Facts, Image, Job, Output, Passages, Prompt, Vec
 from pannier.planner.plan import Files, Placement, Shape
 
 LENGTH_BYTES = 4
-PIECE_BYTES = 256 << 10  # a snapshot travels in pieces, so that tokens never wait behind a whole one
+_PIECE_BYTES = 256 << 10  # a snapshot travels in pieces, so that tokens never wait behind a whole one
 
 
 class Snapshot(Struct, frozen=True):
@@ -29,7 +31,31 @@ class Message(Struct, tag=True, array_like=True):
 class Piece(Message):
     """More of a snapshot's state, in either direction."""
 
+    total_bytes: int
     data: bytes
+
+
+class Assembly:
+    """Joins pieces in a mapping of their own, which goes straight back to the system when it is dropped."""
+
+    def __init__(self) -> None:
+        self._mapping: mmap.mmap | None = None
+
+    def add(self, piece: Piece) -> None:
+        if self._mapping is None:
+            self._mapping = mmap.mmap(-1, piece.total_bytes, access=mmap.ACCESS_COPY)
+        self._mapping.write(piece.data)
+
+    def take(self) -> memoryview:
+        whole, self._mapping = memoryview(self._mapping or b""), None
+        return whole
+
+
+def pieces(parts: Sequence[bytes | memoryview]) -> Iterator[Piece]:
+    total = sum(map(len, parts))
+    for part in parts:
+        for start in range(0, len(part), _PIECE_BYTES):
+            yield Piece(total, part[start : start + _PIECE_BYTES])  # type: ignore[arg-type]
 
 
 class Load(Message):

@@ -38,7 +38,7 @@ class Runner:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._side = ThreadPoolExecutor(_SIDE_THREADS)
         self._preparing: set[int] = set()  # requests that are neither cancelled nor with the loop yet
-        self._delivery = bytearray()
+        self._delivery = protocol.Assembly()
         model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
         self._vocabulary = Vocabulary(model)
         vision = None
@@ -81,11 +81,10 @@ class Runner:
             case protocol.Cancel(request_id):
                 self._preparing.discard(request_id)
                 self._tasks.put(partial((self._embedder or self._generator).cancel, request_id))
-            case protocol.Piece(data):
-                self._delivery += data
+            case protocol.Piece():
+                self._delivery.add(command)
             case protocol.Delivered(snapshot_id):
-                self._tasks.put(partial(self._generator.deliver, snapshot_id, self._delivery))
-                self._delivery = bytearray()
+                self._tasks.put(partial(self._generator.deliver, snapshot_id, self._delivery.take()))
             case protocol.Forget(snapshot_ids):
                 self._tasks.put(partial(self._generator.forget, snapshot_ids))
             case protocol.Resize():

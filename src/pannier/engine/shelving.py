@@ -20,7 +20,7 @@ class Shelving:
         self._context = context
         self._link = link
         self._largest_bytes = largest_bytes
-        self.delivery = bytearray()
+        self.delivery = memoryview(b"")
 
     def shelve(self, action: Shelve) -> None:
         """One that is too large is not sent. The catalogue learns that when it asks for it."""
@@ -32,7 +32,7 @@ class Shelving:
         self._link.send_later([sizes, *parts], Shelved(action.snapshot, action.replaces))
 
     def restore(self, action: Restore) -> None:
-        data, self.delivery = memoryview(self.delivery), bytearray()
+        data, self.delivery = self.delivery, memoryview(b"")
         sizes = np.frombuffer(data, _SIZE, 1 + len(action.checkpoints))
         whole, *states = (data[start:end] for start, end in pairwise(accumulate(sizes.tolist(), initial=sizes.nbytes)))
         for checkpoint, state in zip(action.checkpoints, states, strict=True):

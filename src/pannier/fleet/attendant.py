@@ -23,7 +23,7 @@ class Attendant:
         self._kind = kind
         self._snapshots = snapshots
         self._finder = finder
-        self._pieces: list[bytes] = []
+        self._arriving = protocol.Assembly()
         self._tasks: set[asyncio.Task[None]] = set()
         self._starved: protocol.Starved | None = None
         self._process.listener = self._receive
@@ -35,12 +35,11 @@ class Attendant:
                 self._runner.resizing = self._process.owes_report = False
                 if not self.ready.done():
                     self.ready.set_result(None)
-            case protocol.Piece(data):
-                self._pieces.append(data)
+            case protocol.Piece():
+                self._arriving.add(report)
             case protocol.Shelved(snapshot, replaces):
-                pieces, self._pieces = self._pieces, []
                 self._snapshots.discard(self._kind, replaces)
-                if dropped := self._snapshots.put(self._kind, snapshot, pieces):
+                if dropped := self._snapshots.put(self._kind, snapshot, self._arriving.take()):
                     self._process.send(protocol.Forget(dropped))
             case protocol.Forget(snapshot_ids):
                 self._snapshots.discard(self._kind, snapshot_ids)
@@ -57,8 +56,8 @@ class Attendant:
         task.add_done_callback(self._tasks.discard)
 
     async def _deliver(self, snapshot_id: str) -> None:
-        for piece in await self._snapshots.get(self._kind, snapshot_id):
-            await self._process.send_when_writable(protocol.Piece(piece))
+        for piece in protocol.pieces([await self._snapshots.get(self._kind, snapshot_id)]):
+            await self._process.send_when_writable(piece)
             self._process.restart_watch()
         self._process.send(protocol.Delivered(snapshot_id))
 

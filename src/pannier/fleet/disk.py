@@ -5,13 +5,13 @@ import os
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from pannier.engine.protocol import PIECE_BYTES, Snapshot
+from pannier.engine.protocol import Snapshot
 
 _MAGIC = b"pannier snapshot 1\n"
 _MAX_HEADER_BYTES = 64 << 20
@@ -38,13 +38,13 @@ class DiskTier:
     def catalogue(self, kind: str) -> Future[list[Snapshot]]:
         return self._thread.submit(self._catalogue, kind)
 
-    def read(self, kind: str, snapshot_id: str) -> Future[list[bytes]]:
+    def read(self, kind: str, snapshot_id: str) -> Future[bytes]:
         return self._thread.submit(self._read, self._path(kind, snapshot_id))
 
-    def write(self, kind: str, snapshot: Snapshot, pieces: list[bytes]) -> None:
+    def write(self, kind: str, snapshot: Snapshot, state: memoryview) -> None:
         self._writes = [write for write in self._writes if not write.done()]
         if len(self._writes) < _MAX_PENDING_WRITES:
-            self._writes.append(self._thread.submit(self._write, kind, snapshot, pieces))
+            self._writes.append(self._thread.submit(self._write, kind, snapshot, state))
 
     def remove(self, kind: str, snapshot_id: str) -> None:
         self._thread.submit(self._path(kind, snapshot_id).unlink, missing_ok=True)
@@ -62,16 +62,15 @@ class DiskTier:
                 found.append(self._header(path, file).snapshot)
         return found
 
-    def _read(self, path: Path) -> list[bytes]:
+    def _read(self, path: Path) -> bytes:
         with suppress(OSError, ValueError), path.open("rb") as file:
-            header = self._header(path, file)
-            pieces = list(iter(partial(file.read, PIECE_BYTES), b""))
-            if _crc(pieces) == header.state_crc:
+            header, state = self._header(path, file), file.read()
+            if zlib.crc32(state) == header.state_crc:
                 path.touch()
-                return pieces
+                return state
         with suppress(OSError):
             path.unlink()
-        return []
+        return b""
 
     def _header(self, path: Path, file: BinaryIO) -> _Header:
         magic, length, crc = file.read(len(_MAGIC)), int.from_bytes(file.read(4)), int.from_bytes(file.read(4))
@@ -82,9 +81,9 @@ class DiskTier:
                 return header
         raise ValueError("damaged, or another model's")
 
-    def _write(self, kind: str, snapshot: Snapshot, pieces: list[bytes]) -> None:
-        header = msgspec.msgpack.encode(_Header(kind, snapshot, _crc(pieces)))
-        parts = [_MAGIC, len(header).to_bytes(4), zlib.crc32(header).to_bytes(4), header, *pieces]
+    def _write(self, kind: str, snapshot: Snapshot, state: memoryview) -> None:
+        header = msgspec.msgpack.encode(_Header(kind, snapshot, zlib.crc32(state)))
+        parts = _MAGIC, len(header).to_bytes(4), zlib.crc32(header).to_bytes(4), header, state
         size = sum(map(len, parts))
         if size > self._limit_bytes:
             return
@@ -105,7 +104,3 @@ class DiskTier:
             limit_bytes -= stat.st_size
             if limit_bytes < 0:
                 path.unlink(missing_ok=True)
-
-
-def _crc(pieces: list[bytes]) -> int:
-    return reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)

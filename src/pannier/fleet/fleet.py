@@ -76,7 +76,7 @@ class Fleet:
                 _expires_at(resident, runner),
                 len(runner.sessions),
                 runner.process.pid,
-                runner.allocated,
+                {share.id: runner.allocated.get(share.id, 0) + share.projector for share in runner.plan.shares},
             )
             for resident in self._residents.values()
             if (runner := resident.live_runner) and runner.facts and not runner.process.stopped

@@ -174,7 +174,7 @@ class Loader:
         blame = f", which is charged to {device_id}" if device_id else ""
         requests = len(resident.sessions)
         log.warning("The runner of %s %s%s; open requests: %d.", resident.model.name, process.fate, blame, requests)
-        if not process.stalled:
+        if not process.killed:
             logging.getLogger("pannier.llama").warning("%s", "\n".join(process.log.splitlines()[-6:]))
 
 

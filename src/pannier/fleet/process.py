@@ -98,6 +98,11 @@ class RunnerProcess(asyncio.SubprocessProtocol):
         return self._log.decode(errors="replace")
 
     @property
+    def killed(self) -> bool:
+        """From outside, so that its log has nothing to say about it."""
+        return self._transport.get_returncode() == -signal.SIGKILL
+
+    @property
     def fate(self) -> str:
         code = self._transport.get_returncode() or 0
         if self.stalled:

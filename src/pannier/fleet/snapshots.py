@@ -24,8 +24,7 @@ def snapshot_kind(files: Files, shape: Shape) -> str:
 class _Held:
     kind: str
     snapshot: Snapshot
-    pieces: list[bytes]
-    size: int
+    state: memoryview
 
 
 class Snapshots:
@@ -41,26 +40,26 @@ class Snapshots:
         in_memory = [held.snapshot for held in self._held.values() if held.kind == kind]
         return in_memory + [snapshot for snapshot in on_disk if snapshot.id not in self._held]
 
-    def put(self, kind: str, snapshot: Snapshot, pieces: list[bytes]) -> list[str]:
+    def put(self, kind: str, snapshot: Snapshot, state: memoryview) -> list[str]:
         """Return the ids of the snapshots that this pushed out for good."""
-        self._held[snapshot.id] = held = _Held(kind, snapshot, pieces, sum(map(len, pieces)))
-        self.size += held.size
+        self._held[snapshot.id] = _Held(kind, snapshot, state)
+        self.size += len(state)
         if self._disk:
-            self._disk.write(kind, snapshot, pieces)
+            self._disk.write(kind, snapshot, state)
         dropped = self.shrink()
         return [] if self._disk else dropped
 
-    async def get(self, kind: str, snapshot_id: str) -> list[bytes]:
-        """No pieces, if it is gone."""
+    async def get(self, kind: str, snapshot_id: str) -> bytes | memoryview:
+        """Empty, if it is gone."""
         if snapshot_id in self._held:
             self._held.move_to_end(snapshot_id)
-            return self._held[snapshot_id].pieces
-        return await asyncio.wrap_future(self._disk.read(kind, snapshot_id)) if self._disk else []
+            return self._held[snapshot_id].state
+        return await asyncio.wrap_future(self._disk.read(kind, snapshot_id)) if self._disk else b""
 
     def discard(self, kind: str, snapshot_ids: list[str]) -> None:
         for snapshot_id in snapshot_ids:
             if held := self._held.pop(snapshot_id, None):
-                self.size -= held.size
+                self.size -= len(held.state)
             if self._disk:
                 self._disk.remove(kind, snapshot_id)
 
@@ -68,7 +67,7 @@ class Snapshots:
         room, dropped = self._room(), []
         while self._held and self.size > room:
             snapshot_id, held = self._held.popitem(last=False)
-            self.size -= held.size
+            self.size -= len(held.state)
             dropped.append(snapshot_id)
         return dropped
 

@@ -14,4 +14,4 @@ class Loaded:
     expires_at: float  # seconds since the epoch, or infinity
     requests: int
     pid: int
-    allocated: dict[str, int]  # bytes by device id, as llama.cpp reports them
+    allocated: dict[str, int]  # bytes by device id: what llama.cpp reports, and the projector
