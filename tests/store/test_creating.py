@@ -1,4 +1,9 @@
+import json
+
+import gguf
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from pannier.errors import InvalidRequestError, PannierError
 from pannier.store import showing
@@ -106,9 +111,39 @@ def written(path):
     return path
 
 
+def arrays_of(path):
+    return {tensor.name: tensor.data.astype(np.float32) for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize(("family", "stabilised", "scale"), [("llama", False, 2), ("qwen3", True, 4)])
+def test_peft_adapter_changes_the_weights_as_merging_it_would(store, tmp_path, family, stabilised, scale):
+    folder, weights, pairs = checkpoints.write(family, tmp_path / "base"), checkpoints.tensors(family), {}
+    base = make(store, "base", *folder.iterdir(), quantize="F32")
+    for module in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.down_proj"):
+        name, draw = f"model.layers.1.{module}", np.random.default_rng(len(pairs)).standard_normal
+        rows, columns = weights[f"{name}.weight"].shape
+        down, up = draw((4, columns), np.float32), draw((rows, 4), np.float32)
+        pairs |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+        weights[f"{name}.weight"] += scale * up @ down
+    save_file(weights, folder / "model.safetensors")
+    merged = arrays_of(make(store, "merged", *folder.iterdir(), quantize="F32").weights)
+    save_file(pairs, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 8, "use_rslora": stabilised}))
+    files = parse_recipe("FROM base\nADAPTER adapter_model.safetensors", tmp_path).uploads["adapters"]
+
+    (adapter,) = make(store, "tuned", parent="base", adapters=upload(store, *files.values())).adapters
+
+    original, lora = arrays_of(base.weights), arrays_of(adapter)
+    factor = read_header(adapter).metadata["adapter.lora.alpha"] / 4
+    assert len(lora) == 8
+    for name in {name.rpartition(".")[0] for name in lora}:
+        tuned = original[name] + factor * lora[f"{name}.lora_b"] @ lora[f"{name}.lora_a"]
+        np.testing.assert_allclose(tuned, merged[name], atol=0.05)
+
+
 def test_adapter_must_be_an_adapter_for_that_architecture(store, tmp_path):
     weights = small(tmp_path / "a.gguf")
-    for adapter, cause in ((tiny.lora("gemma3", tmp_path), "is for gemma3"), (weights, "is a model")):
+    for adapter, cause in ((tiny.lora("gemma3", tmp_path), "is for gemma3"), (weights, "is a model, not an adapter")):
         with pytest.raises(InvalidRequestError, match=cause):
             make(store, "a", weights, adapters=upload(store, adapter))
 

@@ -1,5 +1,6 @@
 import json
 
+import huggingface_hub.constants  # noqa: F401 (it reads HF_ENDPOINT once, and must not keep the one set below)
 import pytest
 
 from pannier.errors import InvalidRequestError, NotFoundError
@@ -138,3 +139,15 @@ def test_stand_in_of_a_split_gguf_has_the_header_of_the_pulled_model(store, hub,
     files = stand_in(name, Settings(), tmp_path)
 
     assert read_header(files.weights) == pull(store, name).header
+
+
+def test_stand_in_of_a_checkpoint_has_the_headers_of_the_imported_model(store, hub, tmp_path):
+    files = contents(*checkpoints.write("smolvlm", tmp_path / "source", shards=2).iterdir())
+    name = hub.add("me/m", files)
+
+    hollow = stand_in(name, Settings(), tmp_path)
+
+    assert hub.storage.sent_bytes < sum(map(len, files.values())) / 10
+    model = pull(store, name)
+    assert read_header(hollow.weights) == model.header
+    assert read_header(hollow.projector) == model.projector_header

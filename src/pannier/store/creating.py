@@ -116,14 +116,12 @@ def _weights(creation: Creation, parent: StoredModel | None, intake: Intake) -> 
     weights = [layer for layer in layers if layer.kind == "model"]
     if not weights:
         raise InvalidRequestError("there are no weights here, only a projector or an adapter; add the model's GGUF")
-    if quantization:
-        file = File(intake.blobs.path(weights[-1].digest), weights[-1].digest)
-        if read_header(file.path).file_type != quantization:
-            layers = _with(layers, [intake.layer(file, "model", quantization)])
+    file = File(intake.blobs.path(weights[-1].digest), weights[-1].digest)
+    header = read_header(file.path)
+    if quantization and header.file_type != quantization:
+        layers = _with(layers, [intake.layer(file, "model", quantization)])
     if creation.adapters:
-        adapters = intake.layers(_uploaded(creation.adapters, intake.blobs))
-        _check_adapters(adapters, weights[-1], intake.blobs)
-        layers = _with(layers, adapters)
+        layers = _with(layers, intake.adapters(_uploaded(creation.adapters, intake.blobs), header))
     if creation.draft_files:
         drafts = intake.layers(_uploaded(creation.draft_files, intake.blobs), _quantization(creation.draft_quantize))
         layers = _with(layers, [structs.replace(drafts[0], media_type=LAYER_PREFIX + "draft")])
@@ -145,15 +143,6 @@ def _uploaded(digests: Mapping[str, str], blobs: Blobs) -> dict[str, File]:
             raise InvalidRequestError(f"the store's copy of {name} was damaged; create the model again to replace it")
         files[name] = File(path, digest)
     return files
-
-
-def _check_adapters(adapters: list[Layer], weights: Layer, blobs: Blobs) -> None:
-    wanted = read_header(blobs.path(weights.digest)).architecture
-    for adapter in adapters:
-        if adapter.kind != "adapter":
-            raise InvalidRequestError(f"the file given as an adapter is a {adapter.kind}; name it with FROM instead")
-        if (found := read_header(blobs.path(adapter.digest)).architecture) != wanted:
-            raise InvalidRequestError(f"the adapter is for {found} but the model is {wanted}; use the model it tunes")
 
 
 def _with(layers: list[Layer], added: Iterable[Layer]) -> list[Layer]:

@@ -102,6 +102,8 @@ def _add_files(files: dict[str, Path], value: str, folder: Path) -> None:
 
 
 def _files_at(path: Path) -> dict[str, Path]:
+    if path.suffix == ".safetensors" and path.is_file():
+        path = path.parent  # the weights are nothing without the files beside them
     if not path.is_dir():
         return {name: path.with_name(name) for name in parts_of(path.name)}
     found = [file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/*.json"))]

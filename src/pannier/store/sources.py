@@ -17,9 +17,13 @@ def parts_of(name: str) -> list[str]:
     return [name]
 
 
+def is_checkpoint(names: Iterable[str]) -> bool:
+    return any(name.endswith(".safetensors") for name in names)
+
+
 def checkpoint_files(names: Iterable[str]) -> list[str]:
     """The weights of a safetensors checkpoint, after the small files that describe them. Empty if there are none."""
-    names = sorted(names)
+    names = sorted(name for name in names if not re.search(r"[\\:]", name))  # they become paths, also on Windows
     for pattern in _WEIGHTS:
         if weights := [name for name in names if "/" not in name and fnmatchcase(name, pattern)]:
             return [name for name in names if _COMPANIONS.fullmatch(name)] + weights

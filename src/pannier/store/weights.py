@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from pannier.store.header import Header, HeaderError, read_header
 from pannier.store.manifest import LAYER_PREFIX, Layer
 from pannier.store.progress import Meter, Progress, Report
 from pannier.store.quantizing import quantize
-from pannier.store.sources import parts_of
+from pannier.store.sources import is_checkpoint, parts_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,19 +33,28 @@ class Intake:
     import_as: str | None = "F16"  # the type for safetensors when none is asked for; None leaves it to the importer
 
     def layers(self, files: Mapping[str, File], quantization: str | None = None) -> list[Layer]:
-        if any(name.endswith(".safetensors") for name in files):
-            ggufs = self._convert(files, quantization)
-        else:
-            ggufs = self._whole_ggufs(files)
+        ggufs = self._convert(files, quantization) if is_checkpoint(files) else self._whole_ggufs(files)
         kinds = [kind_of(_header(name, file)) for name, file in ggufs.items()]
         if kinds.count("model") > 1:
             names = ", ".join(name for name, kind in zip(ggufs, kinds, strict=True) if kind == "model")
             raise InvalidRequestError(f"these files are {kinds.count('model')} models ({names}); name one of them")
         return [self.layer(file, kind, quantization) for file, kind in zip(ggufs.values(), kinds, strict=True)]
 
+    def adapters(self, files: Mapping[str, File], base: Header) -> list[Layer]:
+        ggufs = self._convert_adapter(files, base) if is_checkpoint(files) else files
+        for name, file in ggufs.items():
+            header = _header(name, file)
+            if (kind := kind_of(header)) != "adapter":
+                raise InvalidRequestError(f"{name} is a {kind}, not an adapter; name it with FROM instead")
+            if header.architecture != base.architecture:
+                raise InvalidRequestError(
+                    f"{name} is for {header.architecture} but the model is {base.architecture}; use the model it tunes"
+                )
+        return [self.layer(file, "adapter", None) for file in ggufs.values()]
+
     def layer(self, file: File, kind: str, quantization: str | None) -> Layer:
         if quantization and kind == "model" and (header := read_header(file.path)).file_type != quantization:
-            target = self._new_path(f"{file.path} {quantization}")
+            target = self._new_folder() / "quantized.gguf"
             meter = self._meter(f"quantizing {header.file_type} model to {quantization}")
             quantize(file.path, header, target, quantization, meter)
             file = File(target)
@@ -67,7 +77,7 @@ class Intake:
         self.report(Progress(f"merging {len(parts)} parts"))
         consume, sizes = not any(map(self._is_blob, parts)), [part.path.stat().st_size for part in parts]
         disk.require_space(self.folder, max(sizes) if consume else sum(sizes))
-        target = self._new_path(str(parts[0].path))
+        target = self._new_folder() / "merged.gguf"
         merging.merge([part.path for part in parts], target, consume=consume)
         return File(target)
 
@@ -75,29 +85,47 @@ class Intake:
         from pannier.store import importers  # loads numpy
 
         if "config.json" not in files:
-            raise InvalidRequestError(
-                "these safetensors have no config.json; name the model's whole folder. "
-                "An adapter must be a GGUF, as llama.cpp's convert_lora_to_gguf.py writes it"
-            )
-        source, target = self._new_path(f"in {sorted(files.items())}"), self._new_path(f"out {sorted(files.items())}")
-        for name, file in files.items():
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            _link(source / name, file.path)
-        target.mkdir()
+            raise InvalidRequestError("these safetensors have no config.json; name the whole folder of a model")
+        source, target = self._linked(files), self._new_folder()
         disk.require_space(target, sum(file.path.stat().st_size for file in files.values()))
         wanted = quantization or self.import_as
         first_type = wanted if wanted in (None, *importers.QUANTIZATIONS) else "F16"
         paths = importers.convert(source, target, first_type, self._meter("converting model"))
         return {path.name: File(path) for path in paths}
 
+    def _convert_adapter(self, files: Mapping[str, File], base: Header) -> dict[str, File]:
+        from pannier.store import importers
+
+        own = {name.removeprefix("adapter_"): file for name, file in files.items() if name.startswith("adapter_")}
+        others = [
+            name for name in files if name.endswith((".gguf", ".safetensors")) and not name.startswith("adapter_")
+        ]
+        if others or not {"config.json", "model.safetensors"} <= own.keys():
+            raise InvalidRequestError(
+                "an adapter in safetensors must be one folder with adapter_config.json and adapter_model.safetensors; "
+                "to use several, add each in a model of its own, FROM the one before"
+            )
+        self.report(Progress("converting adapter"))
+        target = self._new_folder() / "adapter.gguf"
+        importers.convert_adapter(self._linked(own), base, target)
+        return {target.name: File(target)}
+
+    def _linked(self, files: Mapping[str, File]) -> Path:
+        """A folder in which the files have their own names."""
+        folder = self._new_folder()
+        for name, file in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            _link(folder / name, file.path)
+        return folder
+
     def _is_blob(self, file: File) -> bool:
         return file.path.parent == self.blobs.folder
 
-    def _new_path(self, purpose: str) -> Path:
-        return self.folder / _digits(purpose)[:16]
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
 
     def _meter(self, status: str) -> Meter:
-        return Meter(self.report, status, f"sha256:{_digits(status)}")
+        return Meter(self.report, status, f"sha256:{hashlib.sha256(status.encode()).hexdigest()}")
 
 
 def kind_of(header: Header) -> str:
@@ -115,10 +143,6 @@ def _header(name: str, file: File) -> Header:
         return read_header(file.path)
     except HeaderError as error:
         raise HeaderError(f"{name}: {error}") from error
-
-
-def _digits(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _link(link: Path, target: Path) -> None:

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pannier.errors import InvalidRequestError
-from pannier.store.importers import bert, decoders, vision
+from pannier.store.header import Header
+from pannier.store.importers import adapters, bert, decoders, vision
 from pannier.store.importers.checkpoint import Checkpoint
-from pannier.store.importers.writing import QUANTIZATIONS, Draft, write
+from pannier.store.importers.writing import QUANTIZATIONS, Draft, write, write_hollow
 
-__all__ = ["QUANTIZATIONS", "check_supported", "convert"]
+__all__ = ["QUANTIZATIONS", "check_supported", "convert", "convert_adapter", "outline"]
 
 Importer = Callable[[Checkpoint], Draft]
 
@@ -43,6 +44,25 @@ def convert(source: Path, out_dir: Path, quantization: str | None, progress: Cal
     `quantization` is one of QUANTIZATIONS, or None for the type that suits the model. Projectors are always F16.
     `progress` hears of the bytes written and the bytes to write; it may raise to stop the work.
     """
+    drafts = _drafts(source, out_dir, quantization)
+    write(drafts, progress)
+    return list(drafts)
+
+
+def outline(source: Path, out_dir: Path, quantization: str | None) -> list[Path]:
+    """Like `convert`, but the files are sparse, and only the headers of the safetensors are read."""
+    drafts = _drafts(source, out_dir, quantization)
+    for path, draft in drafts.items():
+        write_hollow(path, draft)
+    return list(drafts)
+
+
+def convert_adapter(source: Path, base: Header, target: Path) -> None:
+    """Write a PEFT adapter for `base` as GGUF. In `source`, its files have the names that a model's would."""
+    write({target: adapters.lora(Checkpoint(source), base)}, lambda done, total: None)
+
+
+def _drafts(source: Path, out_dir: Path, quantization: str | None) -> dict[Path, Draft]:
     if quantization is not None and quantization.upper() not in QUANTIZATIONS:
         raise InvalidRequestError(f"cannot import as {quantization!r}; choose one of {', '.join(QUANTIZATIONS)}")
     checkpoint = Checkpoint(source)
@@ -50,9 +70,7 @@ def convert(source: Path, out_dir: Path, quantization: str | None, progress: Cal
     checkpoint.check_all_taken()
     if quantization is not None:
         drafts[0].quantization = quantization.upper()
-    paths = [out_dir / name for name in ("model.gguf", "projector.gguf")[: len(drafts)]]
-    write(dict(zip(paths, drafts, strict=True)), progress)
-    return paths
+    return dict(zip((out_dir / "model.gguf", out_dir / "projector.gguf"), drafts, strict=False))
 
 
 def _importers(config: Mapping[str, Any]) -> tuple[Importer, ...]:

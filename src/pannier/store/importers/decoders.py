@@ -66,6 +66,15 @@ def gemma_norm(tensor: Tensor, scale: float = 1.0) -> Tensor:
     return tensor.map(lambda rows: (rows + 1) * np.float32(scale))
 
 
+def interleaved(tensor: Tensor, head_width: int) -> Tensor:
+    """transformers rotates a head's first half against its second; llama.cpp's llama rotates neighbours."""
+
+    def reorder(rows: Floats) -> Floats:
+        return rows.reshape(-1, 2, head_width // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+    return tensor.map(reorder, row_group=head_width)
+
+
 def _config(checkpoint: Checkpoint) -> configs.Decoder:
     config = parse(checkpoint.text_config, configs.Decoder, "config.json")
     if config.hidden_act != "silu":
@@ -75,16 +84,10 @@ def _config(checkpoint: Checkpoint) -> configs.Decoder:
 
 def _llama(checkpoint: Checkpoint, config: configs.Decoder) -> Draft:
     draft = _decoder("llama", checkpoint, config, _NORMS)
-    width = config.head_width
-
-    def interleave(rows: Floats) -> Floats:
-        # transformers rotates a head's first half against its second; llama.cpp's llama rotates neighbours.
-        return rows.reshape(-1, 2, width // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
     for name, tensor in draft.tensors.items():
         if ".attn_q." in name or ".attn_k." in name:
-            draft.tensors[name] = tensor.map(interleave, row_group=width)
-    draft.describe({"rope.dimension_count": width})
+            draft.tensors[name] = interleaved(tensor, config.head_width)
+    draft.describe({"rope.dimension_count": config.head_width})
     return draft
 
 

@@ -1,6 +1,7 @@
 """The one path from tensors to GGUF files. It holds a block of rows at a time, whatever the model's size."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -53,6 +54,13 @@ def write(drafts: Mapping[Path, Draft], progress: Callable[[int, int], None]) ->
         for path in drafts:
             path.unlink(missing_ok=True)
         raise
+
+
+def write_hollow(path: Path, draft: Draft) -> None:
+    """Write a sparse file with the true header, and read no weights."""
+    _write_header(path, draft)
+    sizes = [path.stat().st_size, *(_size(name, draft) for name in draft.tensors)]
+    os.truncate(path, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
 
 
 def _type(name: str, draft: Draft) -> Type:

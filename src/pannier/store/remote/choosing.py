@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pannier.errors import InvalidRequestError, NotFoundError
 from pannier.store.names import DEFAULT_TAG
+from pannier.store.quantizing import quantization_named
 from pannier.store.sources import checkpoint_files, parts_of
 
 TEXT_FILES = ("template", "system", "params")  # with which a repository can set those layers
@@ -28,6 +29,11 @@ def choose(names: Sequence[str], tag: str) -> list[str]:
         tags = sorted({_quantization(name) or name.rpartition("/")[2] for name in models})
         raise NotFoundError(f"this repository has no GGUF for the tag '{tag}'; its tags are {', '.join(tags)}")
     raise InvalidRequestError("this repository has no GGUF and no safetensors model; look for a GGUF version of it")
+
+
+def import_type(tag: str) -> str | None:
+    """The type that a checkpoint is imported as; None leaves it to the importer."""
+    return None if tag.lower() == DEFAULT_TAG else quantization_named(tag)
 
 
 def is_projector(name: str) -> bool:

@@ -46,7 +46,7 @@ class Remote:
         return Progress(f"pulling {self.key[:12]}", f"sha256:{self.key}", self.size, completed)
 
     def read(self, offset: int, length: int) -> bytes:
-        return self.site.policy.retrying(lambda: b"".join(self.chunks(offset, offset + length)))
+        return self.site.policy.retrying(lambda: b"".join(self.chunks(offset, offset + length))) if length else b""
 
     def chunks(self, start: int, end: int, *, only_ranges: bool = False) -> Iterator[bytes]:
         with self.site.request("GET", self.url, {"Range": f"bytes={start}-{end - 1}"}, storage=True) as response:

@@ -13,14 +13,14 @@ from pannier.errors import InvalidRequestError
 from pannier.store import disk
 from pannier.store.creating import Creation, finish
 from pannier.store.model import DamagedError
-from pannier.store.names import DEFAULT_TAG, Name
+from pannier.store.names import Name
 from pannier.store.progress import Progress, Report
-from pannier.store.quantizing import quantization_named
 from pannier.store.remote import download
-from pannier.store.remote.choosing import TEXT_FILES
+from pannier.store.remote.choosing import TEXT_FILES, import_type
 from pannier.store.remote.download import Remote
 from pannier.store.remote.hub import Hub
 from pannier.store.remote.web import MAX_DOCUMENT_BYTES, Policy
+from pannier.store.sources import is_checkpoint
 from pannier.store.store import Store
 from pannier.store.weights import File, Intake
 
@@ -29,17 +29,16 @@ def pull(store: Store, name: Name, policy: Policy, report: Report) -> None:
     with closing(Hub(name, policy)) as hub:
         report(Progress("pulling manifest"))
         remotes = hub.files()
-        is_checkpoint = any(file.endswith(".safetensors") for file in remotes)
-        quantization = quantization_named(name.tag) if is_checkpoint and name.tag.lower() != DEFAULT_TAG else None
+        quantization = import_type(name.tag) if is_checkpoint(remotes) else None
         source = _fingerprint(remotes, quantization)
         weights = {file: remote for file, remote in remotes.items() if file not in TEXT_FILES}
         with download.claimed(store.blobs, source, list(weights.values()), report) as folder:
             if _reuse(store, name, source, report):
                 return
-            if is_checkpoint:
-                _check_importable(remotes)
+            if is_checkpoint(remotes):
+                check_importable(remotes)
             texts = _texts(remotes)
-            files = _download(store, weights, folder, report, is_checkpoint)
+            files = _download(store, weights, folder, report)
             with store.blobs.scratch() as scratch:
                 layers = Intake(store.blobs, scratch, report, import_as=None).layers(files, quantization)
             finish(store, name, layers, texts, report, source=source)
@@ -64,16 +63,15 @@ def _reuse(store: Store, name: Name, source: str, report: Report) -> bool:
     return False
 
 
-def _download(
-    store: Store, remotes: Mapping[str, Remote], folder: Path, report: Report, is_checkpoint: bool
-) -> dict[str, File]:
+def _download(store: Store, remotes: Mapping[str, Remote], folder: Path, report: Report) -> dict[str, File]:
     files = {
         file: File(store.blobs.path(remote.digest), remote.digest)
         for file, remote in remotes.items()
         if remote.digest and store.blobs.is_intact(remote.digest)
     }
     needed = sum(download.missing_bytes(remote, folder) for file, remote in remotes.items() if file not in files)
-    disk.require_space(folder, needed + (sum(remote.size for remote in remotes.values()) if is_checkpoint else 0))
+    converted = sum(remote.size for remote in remotes.values()) if is_checkpoint(remotes) else 0
+    disk.require_space(folder, needed + converted)
     for file, remote in remotes.items():
         # A bar for each small file of a checkpoint would bury the ones that matter.
         shown = report if file.lower().endswith((".gguf", ".safetensors")) else lambda progress: None
@@ -83,7 +81,7 @@ def _download(
     return files
 
 
-def _check_importable(remotes: Mapping[str, Remote]) -> None:
+def check_importable(remotes: Mapping[str, Remote]) -> None:
     from pannier.store import importers  # loads numpy
 
     importers.check_supported(_json(remotes, "config.json"))
@@ -105,4 +103,4 @@ def _small(remotes: Mapping[str, Remote], file: str) -> bytes:
     remote = remotes.get(file)
     if remote and remote.size > MAX_DOCUMENT_BYTES:
         raise InvalidRequestError(f"the repository's {file} has {remote.size} bytes; the limit is {MAX_DOCUMENT_BYTES}")
-    return remote.read(0, remote.size) if remote and remote.size else b""
+    return remote.read(0, remote.size) if remote else b""

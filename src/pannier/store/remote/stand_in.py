@@ -8,14 +8,15 @@ from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files
 from pannier.settings import Settings
 from pannier.store import merging
-from pannier.store.header import parse_header, read_header, read_range
+from pannier.store.header import MAX_HEADER_BYTES, parse_header, read_header, read_range
 from pannier.store.layouts import rules, writing
 from pannier.store.names import Name
-from pannier.store.remote.choosing import is_projector
+from pannier.store.remote.choosing import TEXT_FILES, import_type, is_projector
 from pannier.store.remote.download import Remote
 from pannier.store.remote.pulling import HUB_HOSTS, remote_name
 from pannier.store.remote.registry import Registry
 from pannier.store.remote.web import Policy
+from pannier.store.sources import is_checkpoint
 
 
 def stand_in(name: str, settings: Settings, folder: Path) -> Files:
@@ -40,14 +41,34 @@ def _from_hub(name: Name, policy: Policy, folder: Path) -> Files:
     from pannier.store.remote.hub import Hub  # huggingface_hub is slow to import
 
     with closing(Hub(name, policy)) as hub:
-        ggufs = {file: remote for file, remote in hub.files().items() if file.lower().endswith(".gguf")}
-        if not ggufs:
-            raise InvalidRequestError(
-                f"'{name}' is a safetensors checkpoint, which has no GGUF header to plan from; "
-                "pull it first, or plan a GGUF version of it"
-            )
+        remotes = hub.files()
+        if is_checkpoint(remotes):
+            return _from_checkpoint(remotes, import_type(name.tag), folder)
+        ggufs = {file: remote for file, remote in remotes.items() if file not in TEXT_FILES}
         projectors = [ggufs.pop(file) for file in list(ggufs) if is_projector(file)]
         return Files(_hollow(list(ggufs.values()), folder), _hollow(projectors, folder) if projectors else None)
+
+
+def _from_checkpoint(remotes: dict[str, Remote], quantization: str | None, folder: Path) -> Files:
+    from pannier.store import importers  # loads numpy
+    from pannier.store.remote.hub_pulling import check_importable
+
+    if quantization not in (None, *importers.QUANTIZATIONS):
+        raise InvalidRequestError(
+            f"the tensor types of {quantization} are not known until the checkpoint is quantized; "
+            f"plan it as one of {', '.join(importers.QUANTIZATIONS)}, plan a GGUF version of it, or pull it first"
+        )
+    check_importable(remotes)
+    source = folder / "checkpoint"
+    for file, remote in remotes.items():
+        # A safetensors file starts with the length of its header.
+        length = 8 + int.from_bytes(remote.read(0, 8), "little") if is_checkpoint([file]) else remote.size
+        if length > min(remote.size, MAX_HEADER_BYTES):
+            raise InvalidRequestError(f"{file} is damaged, or needs more than {MAX_HEADER_BYTES} bytes to be read")
+        (source / file).parent.mkdir(parents=True, exist_ok=True)
+        _sparse(source / file, remote.read(0, length), remote.size)
+    weights, *projector = map(str, importers.outline(source, folder, quantization))
+    return Files(weights, next(iter(projector), None))
 
 
 def _hollow(parts: list[Remote], folder: Path) -> str:
