@@ -10,11 +10,13 @@ import pytest
 
 from pannier.errors import InvalidRequestError, NotFoundError, PannierError
 from pannier.settings import Settings
+from pannier.store import layouts
 from pannier.store.disk import DiskError
 from pannier.store.header import read_header
 from pannier.store.remote import pulling, pushing
 from pannier.store.remote.stand_in import stand_in
 from pannier.store.remote.web import Policy, Site
+from tests.layouts.models import old_gptoss
 from tests.support import tiny
 from tests.support.ggufs import assert_sound, make, small
 from tests.support.registry import Registry, Storage, digest_of
@@ -271,3 +273,13 @@ def test_stand_in_has_the_true_header_for_a_fraction_of_the_download(registry, t
     assert read_header(files.weights) == read_header(weights)
     assert read_header(files.projector) == read_header(projector)
     assert registry.sent_bytes < weights.stat().st_size / 4
+
+
+def test_stand_in_of_one_of_ollamas_layouts_has_the_header_of_its_adapted_copy(store, registry, tmp_path):
+    name = registry.add("me/model:v1", model=old_gptoss(tmp_path).read_bytes())
+
+    hollow = read_header(stand_in(f"http://{name}", Settings(), tmp_path).weights)
+
+    pulling.pull(store, name, POLICY, lambda progress: None)
+    assert hollow.architecture == "gpt-oss"
+    assert hollow == read_header(layouts.runnable(store.get(name), store.cache_dir).weights)
