@@ -108,6 +108,18 @@ def squeezed_in_mid_answer(server):
         return f"with {free} MiB left, every stream finished, after {recoveries} recoveries"
 
 
+def squeezed_after_a_remembered_load(server):
+    """With no rehearsal, the driver has yet to take its share when the memory goes."""
+    for _ in range(2):
+        server.http.post("/api/generate", json={"model": "tiny-llama", "keep_alive": 0})
+        server.http.post("/api/generate", json={"model": "tiny-llama"}).raise_for_status()
+    with squeezer() as leave:
+        leave(0)
+        work_hard(server, "tiny-llama")
+        recoveries = server.log().count("The runner of tiny-llama")
+        return f"every stream finished, on {card(server, 'tiny-llama')['name']}, after {recoveries} recoveries"
+
+
 def killed_in_mid_answer(server):
     streams = [Stream(server, "large", f"Stream {n}", 600) for n in range(3)]
     for stream in streams:
@@ -121,7 +133,10 @@ def killed_in_mid_answer(server):
     return f"every stream finished, after a pause of {pause:.1f} s"
 
 
-CHECKS = server_makes_no_context, driver_share, squeezed_before_a_load, squeezed_in_mid_answer, killed_in_mid_answer
+CHECKS = (
+    *(server_makes_no_context, driver_share, squeezed_before_a_load, squeezed_in_mid_answer),
+    *(killed_in_mid_answer, squeezed_after_a_remembered_load),
+)
 
 
 def main():

@@ -62,7 +62,7 @@ class Texts:
 
     def renaming(self):
         name, source = self._random.choice(_functions())
-        task = f"Rename the function `{name}` to `{name}_v2`. Return the whole function, otherwise unchanged."
+        task = f"Repeat the code above exactly, but name the function `{name}_v2`."
         return f"```python\n{source}\n```\n{task}"
 
     def passages(self, count):

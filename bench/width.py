@@ -11,7 +11,7 @@ from statistics import median
 
 from PIL import Image, ImageDraw
 
-from bench import synthetic, workloads
+from bench import step_share, synthetic, workloads
 from bench.contenders import LlamaServer, Pannier
 from bench.texts import Texts
 from tests.support import pretrained, tiny
@@ -186,7 +186,12 @@ def interfaces(lab):
     return ", ".join(f"{name} {median(r[name] / r['native'] for r in rounds):.2f}x" for name in names[1:])
 
 
+def python_share(lab):
+    """Python's share of a step in the runner"""
+    return step_share.report(pretrained.smollm2())
+
+
 CHECKS = (
     *(longest_gap, agent_loop, schema, same_image, many_clients),
-    *(huge_prompt, large_model, two_workers, interfaces),
+    *(huge_prompt, large_model, two_workers, interfaces, python_share),
 )

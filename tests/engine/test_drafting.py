@@ -58,4 +58,4 @@ def test_prompts_are_read_in_smaller_chunks_while_answers_run():
     pace = Pace()
     pace.record_prompt(500, 1.0)
 
-    assert (pace.prompt_budget(streams_waiting=True), pace.prompt_budget(streams_waiting=False)) == (192, 1488)
+    assert (pace.prompt_budget(streams_waiting=True), pace.prompt_budget(streams_waiting=False)) == (192, 1472)

@@ -35,7 +35,7 @@ class Engine:
         self.model = loading.load_model(Files(str(path)), Placement())
         self.context = Context(self.model, shape, 1, [])
         snapshots = [snapshot for snapshot, _ in self.shelf.values()]
-        load = protocol.Load(None, None, shape, {}, 1, None, False, True, snapshots, 1 << 30, 1 << 30)
+        load = protocol.Load(None, None, shape, {}, 1, None, False, True, snapshots, None, 1 << 30, 1 << 30)
         self.generator = Generator(self.context, None, self, load)
         self.seen, self.outputs, self.messages = [], {}, []
 

@@ -88,6 +88,19 @@ def test_evicted_prefix_comes_back_from_the_shelf(memory):
     assert request.cached_tokens == len(DOCUMENT) - 1
 
 
+@pytest.mark.parametrize(("grows", "cached"), [(True, 100), (False, 0)])
+def test_snapshot_longer_than_the_pool_is_used_if_the_pool_can_grow(grows, cached):
+    world = Simulation(slots=1, grows=grows)
+    for prompt in DOCUMENT, [1]:
+        world.add(prompt)
+        world.finish()
+    world.cache.pool_tokens = 128
+    request = world.add([*DOCUMENT[:100], 1])
+    world.finish()
+
+    assert request.cached_tokens == cached
+
+
 def test_owners_share_nothing():
     world = Simulation()
     requests = [world.add(DOCUMENT, owner=owner) for owner in "ab"]

@@ -107,7 +107,7 @@ def test_remembered_plan_and_its_growth_start_no_child_until_the_file_or_the_not
     again = Placer(settings).plan(files, [host(7)], Wishes(), 0)
 
     assert (again.shape, again.shares[0].total) == (first.shape, first.shares[0].total)
-    assert Placer(settings).grown(files, again, [host(7)], 16384).shares[0].cache == 8 * first.shares[0].cache
+    assert Placer(settings).grown(files, again, [host(7)], 16384).shares[0].cache == 32 * first.shares[0].cache
     (notes,) = (settings.cache_dir / "plans").iterdir()
     intact = notes.read_bytes()
     notes.write_bytes(intact.replace(b"%d" % first.shares[0].cache, b"1" * len(str(first.shares[0].cache))))
@@ -123,8 +123,8 @@ def test_adapter_counts_as_weights_and_a_quantised_cache_is_smaller(tmp_path):
     placer, files = Placer(Settings(cache_dir=tmp_path)), Files(str(tiny.write("llama", tmp_path)))
     adapter = tiny.lora("llama", tmp_path)
 
-    (plain,) = placer.plan(files, [host()], Wishes(), 0).shares
-    (other,) = placer.plan(replace(files, adapters=(str(adapter),)), [host()], Wishes(cache_type="q8_0"), 0).shares
+    (plain,) = placer.plan(files, [host()], Wishes(), 2048).shares
+    (other,) = placer.plan(replace(files, adapters=(str(adapter),)), [host()], Wishes(cache_type="q8_0"), 2048).shares
 
     assert other.weights - plain.weights == adapter.stat().st_size
     assert 0.5 < other.cache / plain.cache < 0.6

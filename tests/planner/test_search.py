@@ -50,7 +50,7 @@ def test_pool_on_a_card_is_as_large_as_fits_up_to_a_cap(gib, trained, pool):
     assert plan(MadeUp(trained=trained), card("a", gib)).shape.pool_tokens == pool
 
 
-@pytest.mark.parametrize(("min_tokens", "pool"), [(0, 2048), (2049, 4096), (40000, 65536)])
+@pytest.mark.parametrize(("min_tokens", "pool"), [(0, 512), (2049, 4096), (40000, 65536)])
 def test_pool_on_the_host_starts_small(min_tokens, pool):
     assert plan(MadeUp(), min_tokens=min_tokens).shape.pool_tokens == pool
 

@@ -62,10 +62,15 @@ class Simulation:
         self._check_pool()
         for chunk in step.chunks:
             self._answer(chunk)
-        if self.scheduler.wanted_tokens and (self.grows or not step.chunks):
-            assert self.scheduler.wanted_tokens > self.cache.pool_tokens
-            self.cache.pool_tokens = self.scheduler.wanted_tokens
+        if self.scheduler.wanted_tokens:
+            self._relieve(stuck=not step.chunks and len(self.scheduler.waiting[0].tokens) > self.cache.pool_tokens)
         return step
+
+    def _relieve(self, stuck):
+        assert self.scheduler.wanted_tokens > self.cache.pool_tokens
+        self.cache.may_grow = self.grows or stuck
+        if self.cache.may_grow:
+            self.cache.pool_tokens = self.scheduler.wanted_tokens
 
     def _tokens(self, slot):
         return [cell.token for cell in self.slots[slot]]

@@ -22,7 +22,9 @@ def worker(listen: str, memory: int | None, allow_unauthenticated: bool) -> None
     if memory == 0:
         raise PannierError("--memory is 0; give a size such as 8GiB, or leave it out to offer all that is free")
     address = _claim(listen, allow_unauthenticated)
-    os.environ["GGML_NO_BACKTRACE"] = "1"
+    from pannier.devices.environment import PROCESS_ENVIRONMENT
+
+    os.environ.update({**PROCESS_ENVIRONMENT, **os.environ})
 
     from pannier.devices import cores, host, workers
     from pannier.engine.worker import Worker

@@ -6,6 +6,7 @@ import sys
 
 import msgspec
 
+from pannier.devices.environment import PROCESS_ENVIRONMENT
 from pannier.planner.plan import Device
 
 DEADLINE_S = 30
@@ -14,7 +15,7 @@ DEADLINE_S = 30
 def list_devices(module: str) -> list[Device] | None:
     """The devices that a module prints, or None if it fails or is late."""
     command = [sys.executable, "-P", "-m", module]
-    environment = {**os.environ, "GGML_NO_BACKTRACE": "1"}
+    environment = {**PROCESS_ENVIRONMENT, **os.environ}
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=DEADLINE_S, check=True

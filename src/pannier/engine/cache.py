@@ -23,6 +23,7 @@ class Match:
 class PrefixCache:
     def __init__(self, pool_tokens: int, slots: int, can_rewind: bool, window: int, shelf: Shelf) -> None:
         self.pool_tokens = pool_tokens
+        self.may_grow = True  # until the server says otherwise
         self.can_rewind = can_rewind
         self.shelf = shelf
         self._actions: list[Action] = []
@@ -50,7 +51,7 @@ class PrefixCache:
                 better = length > best.length
             else:
                 length = reusable(common, len(source.tokens), source.checkpoints, self.can_rewind)
-                fits = len(source.tokens) <= max(self.pool_tokens, len(tokens))
+                fits = self.may_grow or len(source.tokens) <= max(self.pool_tokens, len(tokens))
                 better = fits and worth_moving(length - best.length, len(source.tokens))
             if better:
                 best = Match(source, length)

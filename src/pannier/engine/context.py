@@ -42,6 +42,10 @@ class Context:
         if not llama_cpp.llama_state_set_data(self.pointer, _bytes(state), size):
             raise RunnerError("the cache could not be moved to a larger pool")
 
+    def use_threads(self, count: int) -> None:
+        self._threads = count
+        llama_cpp.llama_set_n_threads(self.pointer, count, count)
+
     def decode(self, chunks: list[Chunk]) -> Logits:
         """Run a batch. The rows, in the chunks' order, are llama.cpp's own until the next one."""
         outputs = self._batch.fill([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])

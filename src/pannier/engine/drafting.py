@@ -7,7 +7,7 @@ Key = TypeVar("Key")
 
 # How many last tokens must match earlier text, and how often the token after such a match is right, at first sight.
 _MATCH_LENGTHS = (1, 2, 4, 8, 16)
-_FIRST_RATES = (0.15, 0.3, 0.55, 0.8, 0.92)
+_FIRST_RATES = (0.2, 0.4, 0.7, 0.9, 0.97)
 _LEARNING_RATE = 0.08
 _SEARCHED_TOKENS = 32768
 _BATCH_SIZES = (2, 4, 8, 12, 16, 24, 32, 48, 64)  # few sizes are soon measured, and CPU kernels work in fours

@@ -27,7 +27,7 @@ _ASK_AGAIN_S = 5.0
 class Generator:
     def __init__(self, context: Context, vision: Vision | None, link: Link, load: Load) -> None:
         shape = context.shape
-        self._shelf = Shelf(load.snapshots, iter(lambda: uuid.uuid4().hex, ""))
+        self._shelf = Shelf(load.snapshots, iter(lambda: uuid.uuid4().hex, ""), load.coming)
         self._cache = PrefixCache(shape.pool_tokens, shape.slots, context.can_rewind, context.window, self._shelf)
         self._scheduler = Scheduler(self._cache, shape.batch_tokens, shape.max_outputs)
         self._shelving = Shelving(context, link, load.snapshot_bytes)
@@ -50,8 +50,11 @@ class Generator:
     def resize(self, shape: Shape) -> None:
         self._act(self._cache.take_actions())
         self._context.resize(shape)
-        self._cache.pool_tokens = shape.pool_tokens
+        self._cache.pool_tokens, self._cache.may_grow = shape.pool_tokens, True
         self._asked_at = -_ASK_AGAIN_S
+
+    def make_do(self) -> None:
+        self._cache.may_grow = False
 
     def deliver(self, snapshot_id: str, data: memoryview) -> None:
         self._shelving.delivery = data
@@ -63,6 +66,8 @@ class Generator:
 
     def shelve_one(self) -> bool:
         """Save one idle prefix against an unload or a crash, and say whether there was one to save."""
+        if self._shelf.delivered and not self._answers:  # no request wanted it after all
+            self._shelf.delivered, self._shelving.delivery = None, memoryview(b"")
         found = self._cache.shelve_one()
         self._act(self._cache.take_actions())
         return found
@@ -97,10 +102,12 @@ class Generator:
         return {request: drafters[request].draft(length) for request, length in lengths.items()}
 
     def _read_text(self, chunks: list[Chunk]) -> None:
+        size = sum(len(chunk.cells) for chunk in chunks)
+        if self._pace.untimed and size > self._context.shape.max_outputs:
+            self._link.send(Progress(slow=True))
         started = time.perf_counter()
         rows = self._context.decode(chunks)
         seconds = time.perf_counter() - started
-        size = sum(len(chunk.cells) for chunk in chunks)
         (self._pace.record_answers if size == len(rows) else self._pace.record_prompt)(size, seconds)
         outputs = []
         for chunk in chunks:

@@ -4,9 +4,14 @@ import os
 import queue
 import threading
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from pannier.engine.protocol import COMMANDS, LENGTH_BYTES, Command, Message, frame, pieces
+from pannier.engine.protocol import COMMANDS, LENGTH_BYTES, Assembly, Command, Delivered, Message, Piece, frame, pieces
+
+
+class Delivery(NamedTuple):
+    snapshot_id: str
+    state: memoryview  # empty if the snapshot is gone
 
 
 class Link:
@@ -17,13 +22,20 @@ class Link:
         self._later: queue.Queue[tuple[Sequence[bytes | memoryview], Message]] = queue.Queue(maxsize=2)
         threading.Thread(target=self._send_in_turn, daemon=True).start()
 
-    def commands(self) -> Iterator[Command]:
+    def commands(self) -> Iterator[Command | Delivery]:
         """Ends when the server closes the pipe, or dies."""
+        arriving = Assembly()
         while len(head := self._source.read(LENGTH_BYTES)) == LENGTH_BYTES:
             length = int.from_bytes(head)
             if len(body := self._source.read(length)) < length:
                 return
-            yield COMMANDS.decode(body)
+            match command := COMMANDS.decode(body):
+                case Piece():
+                    arriving.add(command)
+                case Delivered(snapshot_id):
+                    yield Delivery(snapshot_id, arriving.take())
+                case _:
+                    yield command
 
     def send(self, message: Message) -> None:
         data = frame(message)

@@ -3,7 +3,7 @@
 _STREAM_GAP_S = 0.4  # the longest that a prompt should hold up running answers
 _STEP_S = 3.0  # and the longest step, which bounds how soon a new or cancelled request is noticed
 _FIRST_PROMPT_TOKENS = 256
-_MIN_PROMPT_TOKENS = 16
+_MIN_PROMPT_TOKENS = 64  # below this the CPU's attention is not tiled, and several times slower
 _UNMEASURED_TOKEN_COST = 0.1  # of a whole step; low, so that larger batches get tried
 _FORGET_AFTER_STEPS = 1000  # costs drift with the depth of the cache, and one bad reading must not stay
 
@@ -13,6 +13,10 @@ class Pace:
         self._prompt_token_s = 0.0
         self._answer_s: dict[int, tuple[float, int]] = {}  # by batch size: seconds, and the step that measured them
         self._steps = 0
+
+    @property
+    def untimed(self) -> bool:
+        return not self._prompt_token_s
 
     def record_prompt(self, tokens: int, seconds: float) -> None:
         if tokens >= _MIN_PROMPT_TOKENS:
@@ -27,7 +31,7 @@ class Pace:
             self._answer_s = {size: entry for size, entry in self._answer_s.items() if entry[1] > oldest}
 
     def prompt_budget(self, streams_waiting: bool) -> int:
-        if not self._prompt_token_s:
+        if self.untimed:
             return _FIRST_PROMPT_TOKENS
         tokens = int((_STREAM_GAP_S if streams_waiting else _STEP_S) / self._prompt_token_s)
         return max(1, tokens // _MIN_PROMPT_TOKENS) * _MIN_PROMPT_TOKENS

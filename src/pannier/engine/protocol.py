@@ -68,6 +68,7 @@ class Load(Message):
     rehearse: bool
     speculate: bool
     snapshots: list[Snapshot]
+    coming: str | None  # the one of those that is sent unasked, while the model loads
     snapshot_bytes: int  # the largest snapshot that the server would keep
     checkpoint_bytes: int
 
@@ -101,6 +102,14 @@ class Cancel(Message):
 
 class Resize(Message):
     shape: Shape
+
+
+class Full(Message):
+    """The pool stays as it is."""
+
+
+class Threads(Message):
+    count: int
 
 
 class Delivered(Message):
@@ -191,7 +200,21 @@ class Wanted(Message):
     snapshot_id: str
 
 
-Command = Load | Generate | Tokenize | Detokenize | Embed | Cancel | Resize | Piece | Delivered | Forget | Quit
+Command = (
+    Load
+    | Generate
+    | Tokenize
+    | Detokenize
+    | Embed
+    | Cancel
+    | Resize
+    | Full
+    | Threads
+    | Piece
+    | Delivered
+    | Forget
+    | Quit
+)
 Reply = Tokenized | Detokenized | Embedded | Refused
 Report = Reply | Progress | Ready | Failed | Stepped | Starved | Piece | Shelved | Wanted | Forget
 

@@ -18,7 +18,7 @@ from pannier.engine.context import Context
 from pannier.engine.embedding import Embedder
 from pannier.engine.generator import Generator
 from pannier.engine.intake import Intake
-from pannier.engine.link import Link
+from pannier.engine.link import Delivery, Link
 from pannier.engine.rehearsal import rehearse
 from pannier.engine.vision import Vision
 from pannier.engine.vocabulary import Vocabulary
@@ -38,7 +38,6 @@ class Runner:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._side = ThreadPoolExecutor(_SIDE_THREADS)
         self._preparing: set[int] = set()  # requests that are neither cancelled nor with the loop yet
-        self._delivery = protocol.Assembly()
         model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
         self._vocabulary = Vocabulary(model)
         vision = None
@@ -63,8 +62,8 @@ class Runner:
                 self._tasks.get()()
             busy = self._embed(self._embedder) if self._embedder else self._generator.step()
 
-    def receive(self, command: protocol.Command) -> None:
-        """Called on the thread that reads the pipe."""
+    def receive(self, command: protocol.Command | Delivery) -> None:
+        """Called on a thread of its own."""
         match command:
             case protocol.Generate(request_id, job):
                 self._preparing.add(request_id)
@@ -81,14 +80,16 @@ class Runner:
             case protocol.Cancel(request_id):
                 self._preparing.discard(request_id)
                 self._tasks.put(partial((self._embedder or self._generator).cancel, request_id))
-            case protocol.Piece():
-                self._delivery.add(command)
-            case protocol.Delivered(snapshot_id):
-                self._tasks.put(partial(self._generator.deliver, snapshot_id, self._delivery.take()))
+            case Delivery(snapshot_id, state):
+                self._tasks.put(partial(self._generator.deliver, snapshot_id, state))
             case protocol.Forget(snapshot_ids):
                 self._tasks.put(partial(self._generator.forget, snapshot_ids))
             case protocol.Resize():
                 self._tasks.put(partial(self._resize, command))
+            case protocol.Full():
+                self._tasks.put(self._generator.make_do)
+            case protocol.Threads(count):
+                self._tasks.put(partial(self._context.use_threads, count))
             case protocol.Quit():
                 self._tasks.put(self._quit)
 
@@ -148,7 +149,6 @@ class Runner:
         return embedder.busy
 
     def _resize(self, command: protocol.Resize) -> None:
-        self._link.send(protocol.Progress(slow=True))
         self._generator.resize(command.shape)
         self._report_ready()
 
@@ -170,7 +170,7 @@ class Runner:
         self._link.send(protocol.Ready(facts, allocated))
 
 
-def _die(link: Link, error: Exception) -> NoReturn:
+def _die(link: Link, error: BaseException) -> NoReturn:
     if isinstance(error, loading.AllocationError):
         link.send(protocol.Failed(str(error), out_of_memory=True, device_id=error.device_id))
     elif isinstance(error, PannierError | MemoryError):
@@ -184,28 +184,26 @@ def main() -> NoReturn:
     # Whatever a library prints must not get into the messages.
     link = Link(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
-    loads: queue.SimpleQueue[protocol.Load] = queue.SimpleQueue()
-    runner: Runner | None = None
+    commands: queue.SimpleQueue[protocol.Command | Delivery] = queue.SimpleQueue()
 
-    def read() -> None:
-        try:
-            for command in link.commands():
-                if isinstance(command, protocol.Load):
-                    loads.put(command)
-                elif runner:
-                    runner.receive(command)
-        except Exception as error:
-            _die(link, error)
+    def read() -> NoReturn:
+        for command in link.commands():
+            commands.put(command)
         os._exit(0)  # at once, even in the middle of a step or a load
 
+    def dispatch(runner: Runner) -> NoReturn:
+        while True:
+            runner.receive(commands.get())
+
+    sys.excepthook = lambda _kind, error, _traceback: _die(link, error)
+    threading.excepthook = lambda failure: _die(link, failure.exc_value or SystemExit())
     threading.Thread(target=read, daemon=True).start()
-    load = loads.get()
+    load = commands.get()
+    assert isinstance(load, protocol.Load)
     os.environ.update(load.environment)
-    try:
-        runner = Runner(link, load)
-        runner.run()
-    except Exception as error:
-        _die(link, error)
+    runner = Runner(link, load)
+    threading.Thread(target=dispatch, args=[runner], daemon=True).start()
+    runner.run()
 
 
 if __name__ == "__main__":

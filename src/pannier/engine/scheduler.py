@@ -8,8 +8,8 @@ from pannier.engine.cache import Match, PrefixCache
 from pannier.engine.cells import common_length, next_boundary
 from pannier.engine.pool import Sequence
 from pannier.engine.request import Request
-from pannier.engine.shelf import MIN_GAIN
 
+_WORTH_SHARING = 32  # tokens: fewer are not worth a wait or a checkpoint
 _HEADROOM = 64  # tokens of answer, per request, that must fit for one more to be admitted
 
 
@@ -100,7 +100,7 @@ class Scheduler:
 
     def _has_room(self, request: Request, match: Match, promised: int) -> bool:
         if not self.running:
-            needed = len(request.tokens)  # alone, it gets whatever there is
+            needed = max(len(request.tokens), self.cache.demand(match))  # alone, it gets whatever there is
         else:
             needed = self.cache.demand(match) + promised + self._headroom() + min(_HEADROOM, request.room)
         if needed > self.cache.pool_tokens:
@@ -114,7 +114,7 @@ class Scheduler:
         request.sequence.prompt_length = request.prompt_length
         if request.cached_tokens is None:
             request.cached_tokens = min(match.length, request.prompt_length)
-        if match.common - match.length >= MIN_GAIN:
+        if match.common - match.length >= _WORTH_SHARING:
             request.marks.add(match.common)  # two prompts parted here, so a third may
         self.cache.make_room(promised)
 
@@ -130,7 +130,7 @@ class Scheduler:
         for leader in self.running:
             if leader.owner == request.owner and leader.unread > 1:
                 shared = min(common_length(leader.tokens, request.tokens), len(request.tokens) - 1)
-                if shared > leader.read and shared - match.length >= MIN_GAIN:
+                if shared > leader.read and shared - match.length >= _WORTH_SHARING:
                     leader.marks.add(shared)
                     request.follows = leader, shared
                     return True
@@ -163,7 +163,9 @@ class Scheduler:
         answering = [request for request in self.running if request.unread == 1]
         if len(answering) < len(self.running):
             reading = [r for r in self.running if r.unread > 1 and r.tokens[r.read] >= 0]
-            budget = min(prompt_budget, self._batch_tokens - len(answering))
+            unread = sum(request.unread for request in reading)
+            budget = unread if 4 * unread <= 5 * prompt_budget else prompt_budget  # a small last chunk is a slow one
+            budget = min(budget, self._batch_tokens - len(answering))
             return [self._answer(request, []) for request in answering] + self._prompts(reading, budget)
         drafted = sum(map(len, drafts.values()))
         size = len(answering) + drafted

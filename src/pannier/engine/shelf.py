@@ -7,18 +7,18 @@ from pannier.engine.cells import common_length
 from pannier.engine.pool import Sequence
 from pannier.engine.protocol import Snapshot
 
-MIN_GAIN = 32  # tokens: fewer are read again sooner than anything is moved or waited for
+_MIN_GAIN = 8  # tokens: fewer are read again sooner than anything is moved
 _MOVES_PER_READ = 32  # about how many tokens of state are moved in the time that one is read
 
 
 def worth_moving(gain: int, length: int) -> bool:
-    return gain >= max(MIN_GAIN, length // _MOVES_PER_READ)
+    return gain >= max(_MIN_GAIN, length // _MOVES_PER_READ)
 
 
 class Shelf:
-    def __init__(self, snapshots: Iterable[Snapshot], new_ids: Iterator[str]) -> None:
+    def __init__(self, snapshots: Iterable[Snapshot], new_ids: Iterator[str], asked: str | None = None) -> None:
         self.snapshots = {snapshot.id: snapshot for snapshot in snapshots}
-        self.asked: str | None = None
+        self.asked = asked
         self.delivered: str | None = None
         self._new_ids = new_ids
 
@@ -33,7 +33,7 @@ class Shelf:
     def add(self, sequence: Sequence, can_rewind: bool) -> Shelve | None:
         """Take in a sequence, unless the shelf has nearly all of it."""
         length = len(sequence.tokens)
-        if length < MIN_GAIN:
+        if length < _MIN_GAIN:
             return None
         covered, replaces = 0, []
         for old in self.snapshots.values():

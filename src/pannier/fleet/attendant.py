@@ -28,6 +28,9 @@ class Attendant:
         self._starved: protocol.Starved | None = None
         self._process.listener = self._receive
 
+    def deliver(self, snapshot_id: str) -> None:
+        self._spawn(self._deliver(snapshot_id))
+
     def _receive(self, report: protocol.Report) -> None:
         match report:
             case protocol.Ready(facts, allocated):
@@ -44,7 +47,7 @@ class Attendant:
             case protocol.Forget(snapshot_ids):
                 self._snapshots.discard(self._kind, snapshot_ids)
             case protocol.Wanted(snapshot_id):
-                self._spawn(self._deliver(snapshot_id))
+                self.deliver(snapshot_id)
             case protocol.Starved() if not self._runner.resizing:
                 relieving, self._starved = self._starved, report
                 if not relieving:
@@ -83,6 +86,7 @@ class Attendant:
             log.info("Growing the pool of %s to %d tokens.", resident.model.name, plan.shape.pool_tokens)
             return True
         if need.required_tokens <= runner.plan.shape.pool_tokens:
+            self._process.send(protocol.Full())
             return False
         resident.min_tokens = await self._reachable(need.required_tokens)
         log.info("Placing %s again, for a pool of %d tokens.", resident.model.name, resident.min_tokens)

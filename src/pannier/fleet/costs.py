@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from pannier.devices.environment import runner_environment
+from pannier.devices.environment import PROCESS_ENVIRONMENT, runner_environment
 from pannier.engine import dry_runs
 from pannier.engine.dry_runs import AskAccepts, AskSurvey, AskTraits, AskUsage, DryRunner, Question
 from pannier.errors import RunnerError
@@ -92,7 +92,7 @@ class MeasuredCosts:
         if cards not in self._children:
             for other in [key for key in self._children if key and cards]:  # each holds a context on its cards
                 self._children.pop(other).close()
-            self._children[cards] = DryRunner(self._files, runner_environment(placement))
+            self._children[cards] = DryRunner(self._files, PROCESS_ENVIRONMENT | runner_environment(placement))
         return self._children[cards]
 
 

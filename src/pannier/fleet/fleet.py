@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from pannier.engine import protocol
 from pannier.errors import BusyError
 from pannier.fleet.loader import Loader
 from pannier.fleet.resident import Resident, Runner
@@ -52,6 +53,7 @@ class Fleet:
         self._settle(resident)
         try:
             await session.connect()
+            self._share_cores()
             yield session
         finally:
             resident.sessions.discard(session)
@@ -156,10 +158,20 @@ class Fleet:
         self._replenishing = None
         self._loader.spare.replenish()
 
+    def _share_cores(self) -> None:
+        """Threads wait for each other at every operation, so two models that each took all cores would crawl."""
+        runners = [runner for resident in self._residents.values() if (runner := resident.live_runner)]
+        busy = [runner for runner in runners if runner.sessions and runner.plan.shares[-1].layers]
+        for runner in busy:
+            if runner.sharing != len(busy):
+                runner.sharing = len(busy)
+                runner.process.send(protocol.Threads(max(1, runner.threads // len(busy))))
+
     def _settle(self, resident: Resident) -> None:
         """Bring a model's timer and its place here in line with who is using it."""
         if resident.expiry:
             resident.expiry.cancel()
+        self._share_cores()
         runner = resident.live_runner
         if not (runner and resident.sessions):
             self._loader.note_idle()

@@ -117,12 +117,14 @@ class Loader:
         kind = snapshot_kind(files, plan.shape)
         snapshots = await self.budget.snapshots.catalogue(kind)
         process = await self.spare.take()
-        runner = resident.runner = Runner(process, files, plan, room.context_tokens)
+        threads = resident.wishes.threads or settings.threads or thread_count()
+        runner = resident.runner = Runner(process, files, plan, room.context_tokens, threads)
         attendant = Attendant(resident, runner, kind, self.budget.snapshots, self._finder)
         runner.autopsy = asyncio.create_task(self._examine(resident, runner))
         process.patience_s = settings.load_timeout_s
         process.expect_report()
         self.budget.snapshots.shrink()
+        latest = self.budget.snapshots.latest(kind)
         rehearse = self._placer.needs_rehearsal(files, plan)
         process.send(
             protocol.Load(
@@ -130,15 +132,18 @@ class Loader:
                 plan.placement,
                 plan.shape,
                 runner_environment(plan.placement) | resident.setbacks.environment,
-                resident.wishes.threads or settings.threads or thread_count(),
+                threads,
                 resident.wishes.use_mmap,
                 rehearse,
                 settings.speculation,
                 snapshots,
+                latest.id if latest else None,
                 self.budget.largest_snapshot(),
                 self.budget.checkpoints(),
             )
         )
+        if latest:
+            attendant.deliver(latest.id)
         try:
             await asyncio.wait([attendant.ready, runner.autopsy], return_when=asyncio.FIRST_COMPLETED)
             if rehearse and runner.facts:

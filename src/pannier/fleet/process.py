@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
+from pannier.devices.environment import PROCESS_ENVIRONMENT
 from pannier.engine import protocol
 from pannier.engine.work import Output
 
@@ -84,7 +85,7 @@ class RunnerProcess(asyncio.SubprocessProtocol):
 
     @classmethod
     async def start(cls) -> "RunnerProcess":
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}  # numpy's idle threads would compete with ggml's
+        environment = {**PROCESS_ENVIRONMENT, **os.environ}
         command = (sys.executable, "-P", "-m", "pannier.engine.runner")
         # In a session of its own, Ctrl+C reaches only the server, which lets the answers finish.
         _, process = await asyncio.get_running_loop().subprocess_exec(
@@ -220,7 +221,7 @@ class RunnerProcess(asyncio.SubprocessProtocol):
 
     def _progressed(self, slow: bool) -> None:
         now = self._loop.time()
-        if self.channels and not (self.owes_report or self._slow):
+        if self.channels and not self.owes_report:
             self._slowest_s = max(now - self._heard_at, 0.99 * self._slowest_s)
         self._heard_at, self._slow = now, slow
 

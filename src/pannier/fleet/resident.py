@@ -19,6 +19,8 @@ class Runner:
     files: Files
     plan: Plan
     context_tokens: int
+    threads: int  # when it has the host to itself
+    sharing: int = 1  # between how many runners those are divided now
     facts: Facts | None = None  # once it is ready
     allocated: dict[str, int] = field(default_factory=dict)
     sessions: set[object] = field(default_factory=set)

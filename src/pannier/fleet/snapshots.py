@@ -13,6 +13,9 @@ from pannier.engine.protocol import Snapshot
 from pannier.fleet.disk import DiskTier
 from pannier.planner.plan import Files, Shape
 
+_LARGEST_GUESS_BYTES = 1 << 30
+_MOST = 512  # every prompt is compared with each
+
 
 def snapshot_kind(files: Files, shape: Shape) -> str:
     """Names all that a saved state depends on. It restores across pool sizes, slot counts and placements."""
@@ -34,6 +37,11 @@ class Snapshots:
         self._room = room
         self._disk = disk
         self._held: OrderedDict[str, _Held] = OrderedDict()  # least recently used first
+
+    def latest(self, kind: str) -> Snapshot | None:
+        """The likeliest to be wanted next, unless it is too large to be sent on a guess."""
+        held = next((held for held in reversed(self._held.values()) if held.kind == kind), None)
+        return held.snapshot if held and len(held.state) <= _LARGEST_GUESS_BYTES else None
 
     async def catalogue(self, kind: str) -> list[Snapshot]:
         on_disk = await asyncio.wrap_future(self._disk.catalogue(kind)) if self._disk else []
@@ -65,7 +73,7 @@ class Snapshots:
 
     def shrink(self) -> list[str]:
         room, dropped = self._room(), []
-        while self._held and self.size > room:
+        while len(self._held) > _MOST or self.size > room:
             snapshot_id, held = self._held.popitem(last=False)
             self.size -= len(held.state)
             dropped.append(snapshot_id)

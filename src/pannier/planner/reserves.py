@@ -3,7 +3,8 @@
 from pannier.planner.plan import MIB, Device, Share
 
 # Until a rehearsal has shown better: the CUDA context, cuBLAS's workspace, the scratch pool and captured graphs.
-FIRST_TIME_GPU_BYTES = 600 * MIB
+# `python -m bench.gpu` measures them, and docs/memory.md has the figures.
+FIRST_TIME_GPU_BYTES = 832 * MIB
 # On top of what a rehearsal showed, for graphs of batch sizes that it did not run.
 REHEARSAL_MARGIN_BYTES = 64 * MIB
 # The runner's interpreter, libraries and vocabulary.

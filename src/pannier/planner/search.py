@@ -61,7 +61,7 @@ class _Search:
 
     def on_host(self) -> Plan:
         placement = Placement(image_max_tokens=self.image_max_tokens)
-        for pool in self._pools(max(shapes.SMALL_POOL, shapes.power_above(self.least_pool)), 0):
+        for pool in self._pools(max(shapes.FIRST_HOST_POOL, shapes.power_above(self.least_pool)), 0):
             for shape in shapes.ladder(self.traits, self.wishes, pool):
                 if (found := self.fitter.check(placement, shape)).fits:
                     return found

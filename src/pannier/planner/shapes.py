@@ -6,7 +6,8 @@ from pannier.planner.costs import Traits
 from pannier.planner.plan import Shape, Wishes
 
 POOL_STEP = 256  # llama.cpp rounds every pool up to this
-SMALL_POOL = 2048  # on the host a pool is committed when it is made, and that takes time
+FIRST_HOST_POOL = 512  # on the host a pool is committed when it is made, and that takes time
+SMALL_POOL = 2048  # for a device that cannot have a useful one
 USEFUL_POOL = 8192  # layers are given up to reach this, and no more
 LARGEST_FIRST_POOL = 32768
 BATCH = 512

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from pannier.devices.environment import PROCESS_ENVIRONMENT
 from pannier.errors import InvalidRequestError, PannierError
 from pannier.store import disk
 from pannier.store.ggml import FILE_TYPES
@@ -39,7 +40,7 @@ def quantize(source: Path, header: Header, target: Path, name: str, progress: Ca
     number = next(number for number, known in FILE_TYPES.items() if known == name)
     command = [sys.executable, "-P", "-m", "pannier.engine.quantizing", str(source), str(target), str(number)]
     total, tail = sum(tensor.size for tensor in header.tensors), deque[str](maxlen=20)
-    env = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env = PROCESS_ENVIRONMENT | os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace", env=env) as child:
         assert child.stderr
         for line in child.stderr:

@@ -1,0 +1,68 @@
+"""How much of a step is spent outside llama.cpp: `python -m bench.step_share FILE.gguf [DEVICE]`."""
+
+import os
+import subprocess
+import sys
+import time
+
+from pannier.devices.cores import thread_count
+from pannier.devices.environment import PROCESS_ENVIRONMENT
+from pannier.planner.plan import Files, Placement, Shape
+
+STEPS = 100
+
+
+def report(weights, *device):
+    command = [sys.executable, "-m", "bench.step_share", weights, *device]
+    result = subprocess.run(command, env=PROCESS_ENVIRONMENT | os.environ, capture_output=True, text=True, check=True)
+    return result.stdout.strip()
+
+
+def shares(weights, device=None):
+    """The real loop, with sampling, drafting and the writing of its messages, and a clock around llama.cpp's part."""
+    import llama_cpp
+
+    from pannier.engine import loading, protocol
+    from pannier.engine.answer import Answer
+    from pannier.engine.context import Context
+    from pannier.engine.generator import Generator
+    from pannier.engine.link import Link
+    from pannier.engine.vocabulary import Vocabulary
+    from pannier.engine.work import Job, Prompt, Sampling
+
+    native = [0.0]
+
+    def timed(function):
+        def call(*arguments):
+            started = time.perf_counter()
+            result = function(*arguments)
+            native[0] += time.perf_counter() - started
+            return result
+
+        return call
+
+    llama_cpp.llama_decode, llama_cpp.llama_get_logits = map(
+        timed, (llama_cpp.llama_decode, llama_cpp.llama_get_logits)
+    )
+    model = loading.load_model(Files(weights), Placement(((device, 999),) if device else ()))
+    vocabulary, shape = Vocabulary(model), Shape(4096, 32, 512, 32)
+    load = protocol.Load(None, None, shape, {}, 0, None, False, True, [], None, 0, 0)
+    link = Link(None, os.fdopen(os.open(os.devnull, os.O_WRONLY), "wb"))
+    generator = Generator(Context(model, shape, thread_count(), []), None, link, load)
+    for streams in 1, 16:
+        for number in range(streams):
+            prompt = Prompt(vocabulary.tokenize(f"Story {streams}.{number}: Once upon a time"))
+            job = Job(prompt, Sampling(number, logit_bias={vocabulary.eos: -100}), 4096, 4 * STEPS)
+            generator.submit(Answer(number, job, [], vocabulary, None))
+        for _ in range(10):
+            generator.step()
+        native[0], started = 0.0, time.perf_counter()
+        for _ in range(STEPS):
+            generator.step()
+        yield f"{1 - native[0] / (time.perf_counter() - started):.1%} with {streams}"
+        for number in range(streams):
+            generator.cancel(number)
+
+
+if __name__ == "__main__":
+    print(", ".join(shares(*sys.argv[1:])), "streams")
