@@ -23,9 +23,9 @@ def shares(weights, device=None):
     import llama_cpp
 
     from pannier.engine import loading, protocol
-    from pannier.engine.answer import Answer
     from pannier.engine.context import Context
     from pannier.engine.generator import Generator
+    from pannier.engine.intake import Intake
     from pannier.engine.link import Link
     from pannier.engine.vocabulary import Vocabulary
     from pannier.engine.work import Job, Prompt, Sampling
@@ -47,13 +47,14 @@ def shares(weights, device=None):
     model = loading.load_model(Files(weights), Placement(((device, 999),) if device else ()))
     vocabulary, shape = Vocabulary(model), Shape(4096, 32, 512, 32)
     load = protocol.Load(None, None, shape, {}, 0, None, False, True, [], None, 0, 0)
+    intake = Intake(vocabulary, None)
     link = Link(None, os.fdopen(os.open(os.devnull, os.O_WRONLY), "wb"))
     generator = Generator(Context(model, shape, thread_count(), []), None, link, load)
     for streams in 1, 16:
         for number in range(streams):
             prompt = Prompt(vocabulary.tokenize(f"Story {streams}.{number}: Once upon a time"))
             job = Job(prompt, Sampling(number, logit_bias={vocabulary.eos: -100}), 4096, 4 * STEPS)
-            generator.submit(Answer(number, job, [], vocabulary, None))
+            generator.submit(intake.answer(protocol.Generate(number, job, [])))
         for _ in range(10):
             generator.step()
         native[0], started = 0.0, time.perf_counter()

@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from pannier.engine import loading, protocol
-from pannier.engine.answer import Answer
 from pannier.engine.context import Context
 from pannier.engine.generator import Generator
+from pannier.engine.intake import Intake
 from pannier.engine.rehearsal import rehearse
 from pannier.engine.vocabulary import Vocabulary
 from pannier.engine.work import Job, Prompt, Sampling
@@ -57,7 +57,7 @@ class Engine:
 
     def ask(self, tokens, length=4, marks=()):
         job = Job(Prompt(tokens, list(marks)), Sampling(len(self.outputs)), 8192, length)
-        answer = Answer(len(self.outputs), job, [], Vocabulary(self.model), None)
+        answer = Intake(Vocabulary(self.model), None).answer(protocol.Generate(len(self.outputs), job, []))
         write = answer.write
 
         def watched(rows, draft):

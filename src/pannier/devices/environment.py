@@ -8,7 +8,7 @@ PROCESS_ENVIRONMENT = {
     "GGML_NO_BACKTRACE": "1",  # or an abort starts a debugger
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would compete with ggml's
     # By default a thread spins for milliseconds on another that has lost its core, and a step takes 100 times as long.
-    "GOMP_SPINCOUNT": "1000",
+    "GOMP_SPINCOUNT": "3000",
 }
 
 

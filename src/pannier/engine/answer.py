@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING
 
 from pannier.engine.drafting import Drafter
+from pannier.engine.protocol import Generate
 from pannier.engine.request import Request
 from pannier.engine.sampling import Logits, Sampler, log_softmax, top
 from pannier.engine.thinking import Thinking
 from pannier.engine.vocabulary import Vocabulary
-from pannier.engine.work import Choice, Ending, Job, Token
+from pannier.engine.work import Choice, Ending, Token
 
 if TYPE_CHECKING:
     from pannier.engine.grammars import Grammar
@@ -15,18 +16,18 @@ if TYPE_CHECKING:
 
 class Answer:
     def __init__(
-        self, request_id: int, job: Job, generated: list[int], vocabulary: Vocabulary, grammar: "Grammar | None"
+        self, command: Generate, vocabulary: Vocabulary, grammar: "Grammar | None", hit_rates: list[float]
     ) -> None:
-        """An answer that another runner began goes on from `generated` exactly as it would have."""
-        self.job = job
-        self.request = Request.of(request_id, job)
-        self.drafter = Drafter(job.prompt.tokens)
+        """An answer that another runner began goes on exactly as it would have."""
+        self.job = job = command.job
+        self.request = Request.of(command.id, job)
+        self.drafter = Drafter(job.prompt.tokens, hit_rates)
         self._vocabulary = vocabulary
         self._grammar = grammar
         self._sampler = Sampler(job.sampling)
         self._thinking = Thinking(job.thinking_end.encode(), job.thinking_budget) if job.thinking_end else None
         self._length = 0
-        for token in generated:
+        for token in command.generated:
             self._accept(token)
             self.request.extend([token])
 

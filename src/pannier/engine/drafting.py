@@ -16,13 +16,19 @@ _HOPELESS = 0.1
 _IMAGE = chr(0x10FFFF)
 
 
+def first_rates() -> list[float]:
+    return list(_FIRST_RATES)
+
+
 class Drafter:
     """Its hit rates are learnt from every token, whether or not the guess for it was checked in a batch."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], usual_rates: list[float]) -> None:
+        """`usual_rates` start as `first_rates()`, and all drafters of a model learn them together, more slowly."""
         # As a string, the history is searched at C speed with no index to build.
         self._text = "".join([chr(token) if token >= 0 else _IMAGE for token in tokens[-_SEARCHED_TOKENS:]])
-        self._rates = list(_FIRST_RATES)
+        self._usual_rates = usual_rates
+        self._rates = usual_rates[:]
         self._source = 0  # where the guess starts
         self._matched = 0
 
@@ -32,6 +38,7 @@ class Drafter:
             hit = self._text[self._source] == chr(token)
             grade = _grade(self._matched)
             self._rates[grade] += _LEARNING_RATE * (hit - self._rates[grade])
+            self._usual_rates[grade] += _LEARNING_RATE / 3 * (hit - self._usual_rates[grade])
         self._text += chr(token)
         self._source, self._matched = (self._source + 1, self._matched + 1) if hit else (0, 0)
         for length in _MATCH_LENGTHS:
@@ -60,17 +67,17 @@ def _grade(matched: int) -> int:
     return min(matched.bit_length(), len(_MATCH_LENGTHS)) - 1
 
 
-def draft_lengths(chances: Mapping[Key, list[float]], limit: int, seconds: Callable[[int], float]) -> dict[Key, int]:
+def draft_lengths(chances: Mapping[Key, list[float]], limit: int, cost: Callable[[int], float]) -> dict[Key, int]:
     """The draft lengths, over all the answers in a batch, that give the most tokens a second. Often none."""
     ranked = sorted(((chance, key) for key, row in chances.items() for chance in row), key=lambda pair: -pair[0])
     if not ranked:
         return {}
     plain = len(chances)
-    best_rate, best_count = _MIN_SPEED_UP * plain / seconds(plain), 0
+    best_rate, best_count = _MIN_SPEED_UP * plain / cost(plain), 0
     for size in _BATCH_SIZES:
         count = min(size, limit) - plain
         if count > 0:
-            rate = (plain + sum(chance for chance, _ in ranked[:count])) / seconds(plain + min(count, len(ranked)))
+            rate = (plain + sum(chance for chance, _ in ranked[:count])) / cost(plain + min(count, len(ranked)))
             if rate > best_rate:
                 best_rate, best_count = rate, count
             if count >= len(ranked):

@@ -98,7 +98,7 @@ class Generator:
             return {}
         drafters = {request: self._answers[request.id].drafter for request in running}
         chances = {request: drafter.chances(longest) for request, drafter in drafters.items()}
-        lengths = draft_lengths(chances, size, self._pace.answer_seconds)
+        lengths = draft_lengths(chances, size, self._pace.answer_cost)
         return {request: drafters[request].draft(length) for request, length in lengths.items()}
 
     def _read_text(self, chunks: list[Chunk]) -> None:
@@ -108,7 +108,10 @@ class Generator:
         started = time.perf_counter()
         rows = self._context.decode(chunks)
         seconds = time.perf_counter() - started
-        (self._pace.record_answers if size == len(rows) else self._pace.record_prompt)(size, seconds)
+        if size == len(rows):
+            self._pace.record_answers(size, seconds, drafted=size > len(chunks))
+        else:
+            self._pace.record_prompt(size, seconds)
         outputs = []
         for chunk in chunks:
             if not chunk.outputs:

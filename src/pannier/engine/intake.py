@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from pannier.engine.answer import Answer
 from pannier.engine.cells import common_length
+from pannier.engine.drafting import first_rates
 from pannier.engine.protocol import Generate, Tokenize
 from pannier.engine.vision import Vision
 from pannier.engine.vocabulary import Vocabulary
@@ -21,6 +22,7 @@ class Intake:
     def __init__(self, vocabulary: Vocabulary, vision: Vision | None) -> None:
         self._vocabulary = vocabulary
         self._vision = vision
+        self._hit_rates = first_rates()
         self._grammar_tokenizer: LLTokenizer | None = None
         self._building = threading.Lock()
 
@@ -48,7 +50,7 @@ class Intake:
             raise InvalidRequestError("the prompt is empty or ends with an image; end it with text")
         self._vocabulary.check([token for token in job.prompt.tokens if token >= 0] + list(job.sampling.logit_bias))
         grammar = self._grammar(job.grammar) if job.grammar else None
-        return Answer(command.id, job, command.generated, self._vocabulary, grammar)
+        return Answer(command, self._vocabulary, grammar, self._hit_rates)
 
     def _image_cells(self, image: Image) -> list[int]:
         if self._vision is None:

@@ -5,13 +5,15 @@ _STEP_S = 3.0  # and the longest step, which bounds how soon a new or cancelled 
 _FIRST_PROMPT_TOKENS = 256
 _MIN_PROMPT_TOKENS = 64  # below this the CPU's attention is not tiled, and several times slower
 _UNMEASURED_TOKEN_COST = 0.1  # of a whole step; low, so that larger batches get tried
-_FORGET_AFTER_STEPS = 1000  # costs drift with the depth of the cache, and one bad reading must not stay
+_FORGET_AFTER_STEPS = 1000  # one bad reading must not rule a size out for good
 
 
 class Pace:
     def __init__(self) -> None:
         self._prompt_token_s = 0.0
-        self._answer_s: dict[int, tuple[float, int]] = {}  # by batch size: seconds, and the step that measured them
+        # A step takes the level times its size's cost. The level follows the cache's depth, for all sizes at once.
+        self._level_s = 1.0
+        self._costs: dict[int, tuple[float, int]] = {}  # by batch size, with the step that last measured each
         self._steps = 0
 
     @property
@@ -22,13 +24,17 @@ class Pace:
         if tokens >= _MIN_PROMPT_TOKENS:
             self._prompt_token_s = seconds / tokens
 
-    def record_answers(self, tokens: int, seconds: float) -> None:
+    def record_answers(self, tokens: int, seconds: float, drafted: bool) -> None:
         self._steps += 1
-        known, _ = self._answer_s.get(tokens, (seconds, 0))
-        self._answer_s[tokens] = known + (0.5 if seconds < known else 0.1) * (seconds - known), self._steps
+        measured = seconds / self._level_s
+        known, _ = self._costs.get(tokens, (measured, 0))
+        cost = known + (0.5 if measured < known else 0.2) * (measured - known)  # noise only ever adds time
+        if not drafted:
+            self._level_s, cost = self._level_s * cost / known, known
+        self._costs[tokens] = cost, self._steps
         if self._steps % 64 == 0:
             oldest = self._steps - _FORGET_AFTER_STEPS
-            self._answer_s = {size: entry for size, entry in self._answer_s.items() if entry[1] > oldest}
+            self._costs = {size: entry for size, entry in self._costs.items() if entry[1] > oldest}
 
     def prompt_budget(self, streams_waiting: bool) -> int:
         if self.untimed:
@@ -36,9 +42,9 @@ class Pace:
         tokens = int((_STREAM_GAP_S if streams_waiting else _STEP_S) / self._prompt_token_s)
         return max(1, tokens // _MIN_PROMPT_TOKENS) * _MIN_PROMPT_TOKENS
 
-    def answer_seconds(self, tokens: int) -> float:
-        """The time of a step that has logits for this many tokens: measured, or else judged by its neighbours."""
-        known = self._answer_s
+    def answer_cost(self, tokens: int) -> float:
+        """The relative time of a step that has logits for this many tokens: measured, or else judged by its neighbours."""
+        known = self._costs
         if tokens in known:
             return known[tokens][0]
         below = max((size for size in known if size < tokens), default=0)
