@@ -31,6 +31,7 @@ class Drafter:
         self._rates = usual_rates[:]
         self._source = 0  # where the guess starts
         self._matched = 0
+        self._written = 0  # a match counts only within the answer: every turn opens with the same tokens
 
     def accept(self, token: int) -> None:
         hit = False
@@ -40,9 +41,10 @@ class Drafter:
             self._rates[grade] += _LEARNING_RATE * (hit - self._rates[grade])
             self._usual_rates[grade] += _LEARNING_RATE / 3 * (hit - self._usual_rates[grade])
         self._text += chr(token)
+        self._written += 1
         self._source, self._matched = (self._source + 1, self._matched + 1) if hit else (0, 0)
         for length in _MATCH_LENGTHS:
-            if length > self._matched:
+            if self._matched < length <= self._written:
                 start = self._text.rfind(self._text[-length:], -_SEARCHED_TOKENS, -1)
                 if start < 0:
                     break

@@ -43,7 +43,7 @@ class Pace:
         return max(1, tokens // _MIN_PROMPT_TOKENS) * _MIN_PROMPT_TOKENS
 
     def answer_cost(self, tokens: int) -> float:
-        """The relative time of a step that has logits for this many tokens: measured, or else judged by its neighbours."""
+        """The relative time of a step with logits for this many tokens: measured, or judged by its neighbours."""
         known = self._costs
         if tokens in known:
             return known[tokens][0]
