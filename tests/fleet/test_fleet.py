@@ -145,6 +145,13 @@ def test_model_unloads_when_its_keep_alive_is_over(fleet):
     assert set(loaded(fleet)) == {"a"}
 
 
+def test_request_straight_after_a_keep_alive_of_zero_gets_the_default_again(fleet):
+    generate(fleet, "a", DOCUMENT, keep_alive=0)
+    generate(fleet, "a")
+
+    assert set(loaded(fleet)) == {"a"}
+
+
 def test_disk_tier_outlives_a_restart_and_is_off_by_default(tmp_path):
     def cached(**env):
         with Server(tmp_path, **env) as server:

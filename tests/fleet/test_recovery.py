@@ -121,6 +121,40 @@ def test_device_with_less_than_it_reports_is_planned_again(serve):
     assert "which is charged to 127.0.0.1" in server.log()
 
 
+def test_prompt_too_long_for_the_device_has_the_model_placed_again_under_a_running_answer(serve, tmp_path):
+    server = serve(Worker("24MiB"))
+    server.add("m", tiny.write("llama", tmp_path, context=32768))
+    stream = Stream(server, "m", "Meanwhile", 30_000)
+    stream.wait_for(1)
+    length = loaded(server)["m"]["plan"]["context"] + 100
+
+    assert generate(server, "m", "x" * length).json()["prompt_eval_count"] == length
+    assert "Placing m:latest again" in server.log()
+    stream.wait_for(len(stream.text) + 1)
+    stream.leave()
+
+
+def test_requests_that_outgrow_what_a_pinned_model_leaves_end_alone_and_with_the_numbers(serve, tmp_path, weights):
+    (tmp_path / "models.toml").write_text("[m]\npinned = true\n")
+    server = serve(PANNIER_RAM="296MiB", PANNIER_MODEL_SETTINGS=tmp_path / "models.toml")
+    server.add("long", tiny.write("llama", tmp_path, context=32768))
+    generate(server, "long").raise_for_status()
+    generate(server, "m").raise_for_status()
+    refused = generate(server, "long", "x" * 20_000)
+
+    assert refused.status_code == 507 and "20000 tokens" in refused.json()["error"]
+    assert generate(server, "long").json()["done"]
+    assert set(loaded(server)) == {"m", "long"}
+
+
+def test_embedding_model_is_rehearsed_and_runs_on_a_worker(serve):
+    server = serve(Worker("200MiB"))
+    reply = server.http.post("/api/embed", json={"model": server.model("minilm"), "input": ["One", "Two"]})
+
+    assert len(reply.json()["embeddings"]) == 2
+    assert loaded(server)["minilm"]["size_vram"]
+
+
 def test_answer_fits_its_schema_across_a_crash(serve):
     server = serve()
     schema = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 80, "maxItems": 80}

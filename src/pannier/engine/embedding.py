@@ -46,28 +46,28 @@ class Embedder:
         self._model, self._context, self._slots = model, context, shape.slots
         self._memory = llama_cpp.llama_get_memory(context)
         self._pooling = llama_cpp.llama_pooling_type(context)
-        self._ranks = self._pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
-        self._width = 1 if self._ranks else llama_cpp.llama_model_n_embd_out(model)
+        self.ranks = self._pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
+        self._width = 1 if self.ranks else llama_cpp.llama_model_n_embd_out(model)
         self._framing = _framing(model)
         self._batch_tokens = min(llama_cpp.llama_n_ubatch(context), shape.max_outputs, shape.pool_tokens)
         self._batch = Batch(self._batch_tokens)
         on_host = set(loading.allocated(context)) == {HOST}
         self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if on_host else self._batch_tokens
         can_continue = self._memory and llama_cpp.llama_get_causal_attn(context)
-        self._document_offset = token_types.document_offset(model) if self._ranks and not can_continue else None
+        self._document_offset = token_types.document_offset(model) if self.ranks and not can_continue else None
         readable = shape.pool_tokens if can_continue else self._batch_tokens
-        self._longest_tokens: int = min(readable, llama_cpp.llama_model_n_ctx_train(model))
+        self.longest_tokens: int = min(readable, llama_cpp.llama_model_n_ctx_train(model))
         self._requests: dict[int, _Request] = {}
         self._backlog = Backlog()
         self._alone: list[_Span] = []  # to be read before the backlog, one to a batch, the last first
 
     def tokenize(self, passages: Passages) -> list[Passage]:
         """Safe to call from another thread."""
-        if self._ranks and passages.query is None:
+        if self.ranks and passages.query is None:
             raise InvalidRequestError("this model is a reranker and gives no embeddings; use an embedding model")
-        if not self._ranks and passages.query is not None:
+        if not self.ranks and passages.query is not None:
             raise InvalidRequestError("this model gives embeddings and cannot rerank; use a reranker")
-        return self._framing.frame(passages, min(passages.context_tokens, self._longest_tokens))
+        return self._framing.frame(passages, min(passages.context_tokens, self.longest_tokens))
 
     def submit(self, request_id: int, passages: list[Passage]) -> None:
         rows = np.zeros((len(passages), self._width), np.float32)

@@ -147,8 +147,7 @@ class Generator:
         scheduler, now = self._scheduler, time.monotonic()
         if not scheduler.running or now - self._asked_at > _ASK_AGAIN_S:
             self._asked_at = now
-            required = 0 if scheduler.running else len(scheduler.waiting[0].tokens)
-            self._link.send(Starved(scheduler.wanted_tokens, required))
+            self._link.send(Starved(scheduler.wanted_tokens, len(scheduler.waiting[0].tokens)))
 
     def _act(self, todo: list[actions.Action]) -> None:
         for action in todo:

@@ -183,7 +183,7 @@ class Refused(Message):
 
 
 class Starved(Message):
-    """The pool is too small for all the requests. The oldest cannot go on at all with less than `required`."""
+    """The pool is too small for all the requests. The first that waits needs `required` even when alone."""
 
     wanted_tokens: int
     required_tokens: int

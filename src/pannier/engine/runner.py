@@ -19,7 +19,7 @@ from pannier.engine.embedding import Embedder
 from pannier.engine.generator import Generator
 from pannier.engine.intake import Intake
 from pannier.engine.link import Delivery, Link
-from pannier.engine.rehearsal import rehearse
+from pannier.engine.rehearsal import rehearse, rehearse_embedding
 from pannier.engine.vision import Vision
 from pannier.engine.vocabulary import Vocabulary
 from pannier.engine.work import Facts
@@ -48,7 +48,9 @@ class Runner:
         self._intake = Intake(self._vocabulary, vision)
         self._embedder = Embedder(model, self._context.pointer, load.shape) if loading.is_pooling(model) else None
         self._generator = Generator(self._context, vision, link, load)
-        if load.rehearse and not self._embedder:
+        if load.rehearse and self._embedder:
+            rehearse_embedding(self._embedder)
+        elif load.rehearse:
             rehearse(self._context, vision, self._progress)
 
     def run(self) -> NoReturn:

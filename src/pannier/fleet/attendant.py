@@ -70,7 +70,7 @@ class Attendant:
             while (need := self._starved) and not await self._grow(need) and self._starved is not need:
                 pass
         except PannierError as error:
-            self._turn_away(error)
+            self._turn_away(need.required_tokens if need else 0, error)
         finally:
             self._starved, self._process.excused = None, False
 
@@ -99,11 +99,11 @@ class Attendant:
         room = await self._finder.find(self._resident, self._runner.files, required_tokens, self._snapshots.size)
         return max(required_tokens, min(required_tokens * 3 // 2, room.context_tokens))
 
-    def _turn_away(self, error: PannierError) -> None:
-        """End the requests that have outgrown the pool."""
+    def _turn_away(self, required_tokens: int, error: PannierError) -> None:
+        """End the requests for which no pool can be had."""
         pool_tokens = self._runner.plan.shape.pool_tokens
         for channel in list(self._process.channels.values()):
-            if channel.cells > pool_tokens:
+            if channel.cells >= max(required_tokens, pool_tokens + 1):
                 reason = f"the prompt has {channel.cells} tokens but there is memory for {pool_tokens} now: {error}"
                 refusal = protocol.Refused.of(channel.id, DoesNotFitError(reason))
                 channel.put(Output([], "length") if channel.answering else refusal)

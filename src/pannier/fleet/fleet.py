@@ -113,6 +113,8 @@ class Fleet:
         resident.model = model
         if keep_alive_s is not None:
             resident.keep_alive_s = keep_alive_s
+        elif not resident.sessions and not _slots(resident):  # a new load, though the last runner may not be gone yet
+            resident.keep_alive_s = settings.keep_alive_s
         if (wishes := merged(resident.wishes, wishes)) != resident.wishes:
             resident.wishes = wishes
             self._loader.drain(resident)

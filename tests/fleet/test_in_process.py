@@ -1,0 +1,82 @@
+"""The fleet with real runners and no HTTP, for what a client cannot see."""
+
+import asyncio
+from contextlib import aclosing
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from pannier.engine.work import Job, Prompt, Sampling
+from pannier.fleet.fleet import Fleet
+from pannier.fleet.process import RunnerProcess
+from pannier.planner.plan import Files, Wishes
+from pannier.settings import Settings
+from tests.support import tiny
+
+JOB = Job(Prompt(list(b"Once upon a time")), Sampling(7), 1024, 300)
+
+
+@pytest.fixture
+def with_fleet(tmp_path, monkeypatch):
+    monkeypatch.setattr("pannier.store.layouts.runnable", lambda model, _: Files(str(model.weights)))
+
+    def run(scenario, **settings):
+        async def main():
+            fleet = Fleet(Settings(cache_dir=tmp_path, **settings))
+            try:
+                return await scenario(fleet)
+            finally:
+                await fleet.close()
+
+        return asyncio.run(main())
+
+    return run
+
+
+def model(folder, arch="llama", **overrides):
+    return SimpleNamespace(name=arch, weights=tiny.write(arch, folder, **overrides), projector=None, adapters=())
+
+
+def test_answer_that_nobody_reads_is_set_aside_and_goes_on_when_they_do(with_fleet, tmp_path, monkeypatch):
+    monkeypatch.setattr(RunnerProcess, "MAX_UNREAD", 20)
+
+    async def scenario(fleet):
+        async with fleet.open(model(tmp_path), Wishes(), None) as session, aclosing(session.generate(JOB)) as outputs:
+            first = await anext(outputs)
+            [channel] = session.runner.process.channels.values()
+            async for _ in session.generate(JOB):
+                pass
+            return len(channel.results), [first] + [output async for output in outputs]
+
+    held, outputs = with_fleet(scenario, threads=1)
+
+    assert held == 20
+    assert sum(len(output.tokens) for output in outputs) == 300 and outputs[-1].ending == "length"
+
+
+def test_models_that_are_busy_at_once_divide_the_cores(with_fleet, tmp_path):
+    async def scenario(fleet):
+        async with fleet.open(model(tmp_path), Wishes(), None) as first:
+            async with fleet.open(model(tmp_path, seed=1), Wishes(), None) as second:
+                together = first.runner.sharing, second.runner.sharing
+                assert [output async for output in first.generate(JOB)][-1].ending
+            return together, first.runner.sharing
+
+    assert with_fleet(scenario) == ((2, 2), 1)
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma3", "qwen35"])
+def test_speculation_changes_nothing_that_is_drawn_even_under_a_grammar(with_fleet, tmp_path, arch):
+    job = replace(JOB, grammar='start: ("The same long words, and then one of ten digits: " /[0-9]/)+ "."')
+    job = replace(job, sampling=replace(job.sampling, logit_bias={ord("."): -100}))
+
+    async def scenario(fleet):
+        async with fleet.open(model(tmp_path, arch), Wishes(), None) as session:
+            outputs = [output async for output in session.generate(job)]
+        return b"".join(t.piece for output in outputs for t in output.tokens), sum(o.accepted_tokens for o in outputs)
+
+    (guessed, accepted), (plain, none) = (with_fleet(scenario, speculation=on, threads=1) for on in (True, False))
+
+    assert guessed == plain and len(plain) == 300
+    assert accepted > none == 0
