@@ -16,13 +16,14 @@ from pannier.fleet.budget import HostBudget
 from pannier.fleet.placing import Placer
 from pannier.fleet.resident import Resident, Runner
 from pannier.fleet.room import Room, RoomFinder
-from pannier.fleet.snapshots import snapshot_kind
+from pannier.fleet.snapshots import snapshot_family, snapshot_kind
 from pannier.fleet.spare import Spare
 from pannier.planner.plan import HOST, Files, Plan
 from pannier.settings import Settings
 from pannier.store import layouts
 from pannier.units import format_size
 
+_LARGEST_GUESSED_POOL = 4096  # a pool starts with room for the latest conversation, but takes no layers for it
 _ATTEMPTS = 12
 _UNEXPLAINED_FAILURES = 3
 _DRAIN_S = 120.0  # after this a busy model gives way all the same, and its answers go on when its turn comes again
@@ -46,6 +47,8 @@ class Loader:
         """Return a ready runner that has admitted the sessions that wait for it."""
         await self._drained(resident)
         files = await asyncio.to_thread(layouts.runnable, resident.model, self._settings.cache_dir)
+        if latest := self.budget.snapshots.latest(snapshot_family(files)):
+            resident.min_tokens = resident.min_tokens or min(len(latest.tokens), _LARGEST_GUESSED_POOL)
         async with self._turn:
             unexplained = 0
             for _ in range(_ATTEMPTS):

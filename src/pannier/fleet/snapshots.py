@@ -19,8 +19,16 @@ _MOST = 512  # every prompt is compared with each
 
 def snapshot_kind(files: Files, shape: Shape) -> str:
     """Names all that a saved state depends on. It restores across pool sizes, slot counts and placements."""
-    identity = (files, shape.cache_type, shape.flash_attention, llama_build.fingerprint())
-    return hashlib.sha256(msgpack.encode(identity)).hexdigest()[:32]
+    return snapshot_family(files) + _digest((shape.cache_type, shape.flash_attention, llama_build.fingerprint()))
+
+
+def snapshot_family(files: Files) -> str:
+    """The beginning of all of a model's kinds."""
+    return _digest(files)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgpack.encode(value)).hexdigest()[:24]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +47,8 @@ class Snapshots:
         self._held: OrderedDict[str, _Held] = OrderedDict()  # least recently used first
 
     def latest(self, kind: str) -> Snapshot | None:
-        """The likeliest to be wanted next, unless it is too large to be sent on a guess."""
-        held = next((held for held in reversed(self._held.values()) if held.kind == kind), None)
+        """The likeliest of a kind or family to be wanted next, unless it is too large to be sent on a guess."""
+        held = next((held for held in reversed(self._held.values()) if held.kind.startswith(kind)), None)
         return held.snapshot if held and len(held.state) <= _LARGEST_GUESS_BYTES else None
 
     async def catalogue(self, kind: str) -> list[Snapshot]:
