@@ -41,25 +41,41 @@ class FragileRunner:
             asyncio.get_running_loop().call_soon(self._step, channel, token + 1)
 
 
-def test_request_that_kills_the_runner_fails_alone():
+def answers(tokens, admit):
     async def main():
         resident = SimpleNamespace(trial=asyncio.Lock(), runner=FragileRunner(), loads=1)
-
-        async def admit(resident, session):
-            for _ in range(5):
-                await asyncio.sleep(0)  # a load outlasts the waking of those who wait for it
-            if not resident.runner.alive:
-                resident.runner, resident.loads = FragileRunner(), resident.loads + 1
-            return resident.runner
 
         async def answer(token):
             job = Job(Prompt([token]), Sampling(0), 100, 3)
             return [token.id async for output in Session(resident, admit).generate(job) for token in output.tokens]
 
-        return await asyncio.gather(*map(answer, [1, POISON, 2]), return_exceptions=True), resident.loads
+        return await asyncio.gather(*map(answer, tokens), return_exceptions=True), resident.loads
 
-    (first, poisoned, last), loads = asyncio.run(main())
+    return asyncio.run(main())
+
+
+async def reload(resident, session):
+    await asyncio.sleep(0)
+    if not resident.runner.alive:
+        resident.runner, resident.loads = FragileRunner(), resident.loads + 1
+    return resident.runner
+
+
+def test_request_that_kills_the_runner_fails_alone():
+    (first, poisoned, last), loads = answers([1, POISON, 2], reload)
 
     assert first == last == [0, 1, 2]
     assert isinstance(poisoned, RunnerError) and "alone" in str(poisoned)
     assert loads <= 5
+
+
+def test_suspect_that_waits_for_a_runner_keeps_no_other_request_waiting():
+    held = []
+
+    async def admit(resident, session):
+        held.append(resident.trial.locked())
+        return await reload(resident, session)
+
+    answers([POISON], admit)
+
+    assert held == [False] * 4

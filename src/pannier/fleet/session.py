@@ -1,5 +1,6 @@
 """One request's use of a model. When the runner is lost, whatever was asked of it is asked of the next."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -81,21 +82,22 @@ class Session:
         """Send a command until a runner gives its first result."""
         trial, crashes = self._resident.trial, 0
         while True:
+            # Never wait for a runner with the lock held: that runner may be waiting for those who wait for the lock.
+            previous, runner = self.runner, await self.connect()
+            suspect = crashes >= _SUSPECT_AFTER
+            if runner is not previous and not suspect:
+                await asyncio.sleep(0)  # suspects that the same load woke go first
             try:
-                if crashes >= _SUSPECT_AFTER:
-                    async with trial:
-                        return await self._try(await self.connect(), command)
-                runner = await self.connect()
-                if not trial.locked():
-                    return await self._try(runner, command)
                 async with trial:
-                    pass
+                    if suspect and runner.alive:
+                        return await self._try(runner, command)
+                if runner.alive:
+                    return await self._try(runner, command)
             except RunnerLostError:
-                assert self.runner
-                crashes += not self.runner.process.stopped
+                crashes += not runner.process.stopped
                 if crashes == _GUILTY_AFTER:
                     raise RunnerError(
-                        f"the model's runner {self.runner.process.fate} {crashes} times on this request, also when it "
+                        f"the model's runner {runner.process.fate} {crashes} times on this request, also when it "
                         "ran alone; change the request, and see the server's log for the cause"
                     ) from None
 
