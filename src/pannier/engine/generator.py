@@ -9,6 +9,7 @@ from pannier.engine.cache import PrefixCache
 from pannier.engine.context import Context
 from pannier.engine.drafting import draft_lengths
 from pannier.engine.link import Link
+from pannier.engine.outbox import Outbox
 from pannier.engine.pacing import Pace
 from pannier.engine.protocol import Load, Progress, Refused, Starved, Stepped, Wanted
 from pannier.engine.request import Request
@@ -36,6 +37,7 @@ class Generator:
         self._link = link
         self._load = load
         self._pace = Pace()
+        self._outbox = Outbox()
         self._answers: dict[int, Answer] = {}
         self._asked_at = -_ASK_AGAIN_S
 
@@ -48,6 +50,7 @@ class Generator:
             self._scheduler.remove(answer.request)
 
     def resize(self, shape: Shape) -> None:
+        self._send_held()
         self._act(self._cache.take_actions())
         self._context.resize(shape)
         self._cache.pool_tokens, self._cache.may_grow = shape.pool_tokens, True
@@ -78,6 +81,8 @@ class Generator:
         drafts = self._drafts()
         budget = self._pace.prompt_budget(any(request.unread == 1 for request in scheduler.running))
         step = scheduler.plan(budget, drafts)
+        if scheduler.waiting or not all(len(chunk.cells) == chunk.outputs for chunk in step.chunks):
+            self._send_held()  # this step may be a long one, or none
         if step.actions:
             self._act(step.actions)
         if scheduler.wanted_tokens:
@@ -112,14 +117,20 @@ class Generator:
             self._pace.record_answers(size, seconds, drafted=size > len(chunks))
         else:
             self._pace.record_prompt(size, seconds)
-        outputs = []
+        outputs, urgent = [], size > len(rows)  # the first and the last token of an answer are never held
         for chunk in chunks:
+            urgent = urgent or len(chunk.request.tokens) == chunk.request.prompt_length
             if not chunk.outputs:
                 self._scheduler.apply(chunk, [], ended=False)
             elif output := self._write(chunk, rows[: chunk.outputs]):
                 outputs.append((chunk.request.id, output))
             rows = rows[chunk.outputs :]
-        self._link.send(Stepped(outputs))
+        if self._outbox.add(outputs, seconds, urgent or any(output.ending for _, output in outputs)):
+            self._link.send(Stepped(self._outbox.take()))
+
+    def _send_held(self) -> None:
+        if outputs := self._outbox.take():
+            self._link.send(Stepped(outputs))
 
     def _write(self, chunk: Chunk, rows: Logits) -> Output | None:
         request = chunk.request
@@ -129,6 +140,7 @@ class Generator:
         except RunnerError as error:
             self._scheduler.apply(chunk, [], ended=True)
             del self._answers[request.id]
+            self._send_held()
             self._link.send(Refused.of(request.id, error))
             return None
         self._scheduler.apply(chunk, [token.id for token in tokens], ended=ending is not None)
