@@ -21,13 +21,16 @@ class Rope(Struct):
     mscale: None = None
 
 
-class Decoder(Struct):
+class _Transformer(Struct):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: Count
     num_attention_heads: Count
     max_position_embeddings: Count
+
+
+class Decoder(_Transformer):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     rms_norm_eps: Positive = 1e-6
@@ -73,13 +76,7 @@ class Gemma3(Decoder, kw_only=True):
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
-class Bert(Struct):
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    max_position_embeddings: Count
+class Bert(_Transformer):
     type_vocab_size: Count = 2
     layer_norm_eps: Positive = 1e-12
     hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh"] = "gelu"
