@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from pannier.engine import loading, protocol
+from pannier.engine import attention, loading, protocol
 from pannier.engine.context import Context
+from pannier.engine.folding import fold
 from pannier.engine.generator import Generator
 from pannier.engine.intake import Intake
 from pannier.engine.rehearsal import rehearse
@@ -177,6 +178,21 @@ def test_wrong_drafts_leave_no_trace_even_in_a_copy_made_straight_after(start):
 
     assert twin.request.cached_tokens >= 139
     assert sum(output.drafted_tokens for output in engine.outputs[0]) > 100
+    assert engine.error() < TOLERANCE
+
+
+def test_short_chunks_and_drafts_deep_in_the_cache(start, monkeypatch):
+    folds = []
+    monkeypatch.setattr(attention, "fold", lambda *inputs: folds.append(fold(*inputs)) or folds[-1])
+    engine, document = start(), text(0, 600)
+    first = engine.ask(document + text(1, 20), 40, marks=[600])
+    engine.generator._drafts = lambda: {} if engine.context.recurrent else {first.request: [33] * 15}
+    engine.finish()
+    for seed in 2, 3:
+        engine.ask(document + text(seed, 20), 2)
+    engine.finish()
+
+    assert any(folds)
     assert engine.error() < TOLERANCE
 
 

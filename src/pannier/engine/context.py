@@ -2,19 +2,24 @@
 
 import ctypes
 import os
+import platform
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import llama_cpp
 import numpy as np
 
-from pannier.engine import loading
+from pannier.engine import graphs, loading
 from pannier.engine.actions import Checkpoint
+from pannier.engine.attention import Attention
 from pannier.engine.batch import Batch
+from pannier.engine.folding import TILED_TOKENS
 from pannier.engine.sampling import Logits
 from pannier.engine.scheduler import Chunk
 from pannier.errors import RunnerError
-from pannier.planner.plan import Shape
+from pannier.planner.plan import HOST, Shape
+from pannier.planner.reserves import WORKSPACE_BYTES
 
 _WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _NO_MEMORY = -2
@@ -49,7 +54,8 @@ class Context:
     def decode(self, chunks: list[Chunk]) -> Logits:
         """Run a batch. The rows, in the chunks' order, are llama.cpp's own until the next one."""
         outputs = self._batch.fill([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
-        check(llama_cpp.llama_decode(self.pointer, self._batch.native))
+        with self._detour.taken() if self._detour and 1 < self._batch.native.n_tokens < TILED_TOKENS else nullcontext():
+            check(llama_cpp.llama_decode(self.pointer, self._batch.native))
         if not outputs:
             llama_cpp.llama_synchronize(self.pointer)
             return np.empty((0, self._vocabulary_size), np.float32)
@@ -84,6 +90,10 @@ class Context:
         self.shape = shape
         self.pointer = loading.new_context(self.model, shape, self._threads)
         self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
+        self._detour = None
+        if platform.machine() == "x86_64" and loading.allocated(self.pointer)[HOST][1]:  # where it has been measured
+            attention, backend = Attention(WORKSPACE_BYTES), graphs.cpu_backend(self.pointer)
+            self._detour = graphs.Detour(backend, lambda graph: attention.choose(graph, self._threads))
         if count := len(self._adapters):
             adapters = (ctypes.c_void_p * count)(*self._adapters)
             pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))

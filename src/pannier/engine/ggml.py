@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import itertools
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 from pannier import llama_build
@@ -56,7 +56,19 @@ class Properties(ctypes.Structure):
 
 
 class Tensor(ctypes.Structure):
-    _fields_ = [("type", c_int), ("buffer", c_void_p), ("ne", c_int64 * 4)]
+    _fields_ = [
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("ne", c_int64 * 4),
+        ("nb", c_size_t * 4),
+        ("op", c_int),
+        ("parameters", c_float * 16),
+        ("flags", c_int),
+        ("sources", c_void_p * 10),
+        ("viewed", c_void_p),
+        ("view_offset", c_size_t),
+        ("data", c_void_p),
+    ]
 
 
 @functools.cache
@@ -84,6 +96,7 @@ buffer_type_is_host = function("ggml-base", "ggml_backend_buft_is_host", c_bool,
 cpu_buffer_type = function("ggml-base", "ggml_backend_cpu_buffer_type", c_void_p)
 new_backend = function("ggml-base", "ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)
 _type_name = function("ggml-base", "ggml_type_name", c_char_p, c_int)
+_operation_name = function("ggml-base", "ggml_op_name", c_char_p, c_int)
 tensor_name = function("ggml-base", "ggml_get_name", c_char_p, c_void_p)
 tensor_bytes = function("ggml-base", "ggml_nbytes", c_size_t, c_void_p)
 tensor_rows = function("ggml-base", "ggml_nrows", c_int64, c_void_p)
@@ -92,6 +105,10 @@ tensor_operation = function("ggml-base", "ggml_op_desc", c_char_p, c_void_p)
 
 def type_named(name: str) -> int:
     return next(index for index in itertools.count() if _type_name(index) == name.encode())
+
+
+def operation_named(name: str) -> int:
+    return next(index for index in itertools.count() if _operation_name(index) == name.encode())
 
 
 def gpus() -> list[int]:

@@ -1,0 +1,127 @@
+"""Reading the graphs that llama.cpp hands to the CPU, and running others in their place."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pannier.engine import ggml
+
+F32, F16, I32 = (ggml.type_named(name) for name in ("f32", "f16", "i32"))
+COMPUTED = 16  # the flag without which a node is skipped
+_FAILED = -1
+_COMPUTE_SLOT = 12
+_Compute = CFUNCTYPE(c_int, c_void_p, c_void_p)
+
+
+class Graph(ctypes.Structure):
+    _fields_ = [
+        ("size", c_int),
+        ("node_count", c_int),
+        ("leaf_count", c_int),
+        ("nodes", POINTER(c_void_p)),
+        ("bookkeeping", c_void_p * 7),
+        ("order", c_int),
+        ("uid", c_uint64),  # new whenever llama.cpp builds a graph, rather than running the last one again
+    ]
+
+
+class _ContextParams(ctypes.Structure):
+    _fields_ = [("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool)]
+
+
+def _base(name: str, *arguments: Any) -> Any:
+    return ggml.function("ggml-base", f"ggml_{name}", c_void_p, *arguments)
+
+
+_new_context, _free_context = _base("init", _ContextParams), _base("free", c_void_p)
+_new_tensor = _base("new_tensor_4d", c_void_p, c_int, *[c_int64] * 4)
+_OPERATIONS = {name: _base(name, c_void_p, c_void_p, c_void_p) for name in ("cpy", "get_rows", "mul_mat")}
+_OPERATIONS["soft_max_ext"] = _base("soft_max_ext", c_void_p, c_void_p, c_void_p, c_float, c_float)
+_TENSOR_BYTES = _base("tensor_overhead")()
+_scheduler = ggml.function("llama", "_ZNK13llama_context9get_schedEv", c_void_p, c_void_p)
+_backend_count = _base("backend_sched_get_n_backends", c_void_p)
+_backend_at = _base("backend_sched_get_backend", c_void_p, c_int)
+
+
+def contents(tensor: ggml.Tensor, kind: DTypeLike) -> NDArray[Any]:
+    """A contiguous tensor's own memory, with numpy's order of axes."""
+    memory = (ctypes.c_char * (tensor.nb[3] * tensor.ne[3])).from_address(tensor.data)
+    return np.frombuffer(memory, kind).reshape(tensor.ne[::-1])
+
+
+class Builder:
+    """Makes tensors over memory that the caller owns. Asked for the same one again, it gives the same one."""
+
+    def __init__(self, most_tensors: int) -> None:
+        self.context = context = _new_context(_ContextParams(most_tensors * _TENSOR_BYTES, None, True))
+        weakref.finalize(self, _free_context, context)
+        self.tensor = functools.cache(functools.partial(_tensor, context))
+        self.node = functools.cache(functools.partial(_node, context))
+
+    def graph(self, original: Graph, nodes: Sequence[int]) -> Graph:
+        """The original with other nodes. It keeps the counts of uses, by which the CPU fuses operations."""
+        graph = Graph.from_buffer_copy(original)
+        graph.node_count, graph.nodes = len(nodes), (c_void_p * len(nodes))(*nodes)
+        return graph
+
+
+def _tensor(context: int, kind: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...] = ()) -> int:
+    """Contiguous, unless strides are given, in bytes. Both start at the innermost axis."""
+    pointer: int = _new_tensor(context, kind, *(*shape, 1, 1, 1)[:4])
+    tensor = ggml.Tensor.from_address(pointer)
+    tensor.data = address
+    if strides:
+        tensor.nb[:] = (*strides, *[strides[-1] * shape[-1]] * 3)[:4]
+    return pointer
+
+
+def _node(context: int, operation: str, result_address: int, *arguments: float) -> int:
+    pointer: int = _OPERATIONS[operation](context, *arguments)
+    tensor = ggml.Tensor.from_address(pointer)
+    tensor.data = result_address
+    tensor.flags |= COMPUTED
+    return pointer
+
+
+def cpu_backend(llama_context: int) -> int:
+    scheduler = _scheduler(llama_context)
+    return int(_backend_at(scheduler, _backend_count(scheduler) - 1))
+
+
+class Detour:
+    """Lets a function choose the graph that a CPU backend runs, given the one that it was asked to run."""
+
+    def __init__(self, backend: int, choose: Callable[[Graph], Graph]) -> None:
+        self._slots = ggml.Backend.from_address(backend).interface
+        self._direct = self._slots[_COMPUTE_SLOT]
+        self._compute = _Compute(self._direct)
+        self._callback = _Compute(self._run)
+        self._choose = choose
+        self._error: BaseException | None = None
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Outside this block, steps do not pass through Python."""
+        self._slots[_COMPUTE_SLOT] = ctypes.cast(self._callback, c_void_p).value
+        try:
+            yield
+        finally:
+            self._slots[_COMPUTE_SLOT] = self._direct
+            error, self._error = self._error, None
+            if error:
+                raise error
+
+    def _run(self, backend: int, graph: int) -> int:
+        try:
+            chosen = self._choose(Graph.from_address(graph))
+        except BaseException as error:  # ctypes would print it and report success
+            self._error = error
+            return _FAILED
+        return int(self._compute(backend, ctypes.addressof(chosen)))
