@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from pannier.engine import loading
+from pannier.engine.context import Context
 from pannier.engine.embedding import Embedder
+from pannier.engine.lanes import Lanes
 from pannier.engine.passages import Passage
 from pannier.engine.work import Passages
 from pannier.errors import InvalidRequestError, PromptTooLongError, RunnerError
@@ -20,13 +22,13 @@ from tests.support.references import DOCUMENTS, LONG, QUERY, TEXTS, cosines, rec
 
 @pytest.fixture
 def load():
-    def embedder(path, batch_tokens=512):
+    def embedder(path, batch_tokens=512, threads=1):
         shape = Shape(pool_tokens=512, slots=8, batch_tokens=batch_tokens, max_outputs=batch_tokens)
         model = loading.load_model(Files(str(path)), Placement())
         stack.callback(llama_cpp.llama_model_free, model)
-        context = loading.new_context(model, shape, threads=1)
-        stack.callback(llama_cpp.llama_free, context)
-        return Embedder(model, context, shape)
+        context = Context(model, shape, threads, [])
+        stack.callback(llama_cpp.llama_free, context.pointer)
+        return Embedder(context)
 
     with ExitStack() as stack:
         yield embedder
@@ -76,6 +78,30 @@ def test_requests_share_one_batch_and_get_their_own_rows(load):
     assert outcomes[0].token_count == 12 + 2
 
 
+def test_lanes_give_the_vectors_of_one_context(load, monkeypatch):
+    started, start = [], Lanes.start
+    monkeypatch.setattr(Lanes, "start", lambda *arguments: started.append(start(*arguments)) or started[-1])
+    texts = [f"{number}. {text}" for number in range(6) for text in TEXTS]
+
+    alone, in_lanes = (run(load(pretrained.minilm(), threads=threads), texts) for threads in (1, 3))
+
+    assert len(started) > 3
+    assert cosines(in_lanes, alone).min() > 0.9999
+
+
+def test_request_cancelled_while_a_lane_reads_it_spoils_no_other(load):
+    embedder = load(pretrained.minilm(), threads=2)
+    for request in 0, 1:
+        embedder.submit(request, embedder.tokenize(passages(TEXTS * 4)))
+    embedder.step()
+
+    embedder.cancel(0)
+    outcomes = drain(embedder)
+
+    assert list(outcomes) == [1]
+    assert cosines(rows(outcomes[1]), np.tile(recorded("minilm"), (4, 1))).min() > 0.9999
+
+
 def test_input_longer_than_the_batch_is_cut_or_refused(load):
     embedder = load(pretrained.minilm(), batch_tokens=64)
 
@@ -96,7 +122,7 @@ def test_each_kind_of_model_refuses_the_other_kind_of_work(load):
 @pytest.mark.parametrize("mode", ["lasttoken", "mean_tokens"])
 @pytest.mark.parametrize("batch_tokens", [24, 128], ids=["in chunks", "packed"])
 def test_causal_embedder_matches_transformers(mode, batch_tokens, load, tmp_path):
-    embedder = load(causal_embedder(tmp_path, mode), batch_tokens)
+    embedder = load(causal_embedder(tmp_path, mode), batch_tokens, threads=2)
 
     embedder.submit(0, [Passage(checkpoints.TOKENS), Passage([7, 8, 9]), Passage(checkpoints.TOKENS)])
 

@@ -34,6 +34,15 @@ def test_long_passage_is_not_starved_by_short_ones_and_runs_alone():
     assert backlog.pack(room=100, slots=8) == [(1, 0)]
 
 
+def test_last_batches_shrink_so_that_lanes_end_together():
+    backlog, sizes = backlog_of([32] * 40, [500]), []
+    backlog.remove(1)
+    while backlog:
+        sizes.append(32 * len(backlog.pack(room=256, slots=8, lanes=2)))
+
+    assert (sizes[0], sizes[-3:-1]) == (256, [64, 64])
+
+
 def test_removed_request_is_not_packed():
     backlog = backlog_of([5], [5])
     backlog.remove(0)

@@ -7,9 +7,11 @@ that the batch sees, and multiply them by all the queries of a key-value head at
 
 import ctypes
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pannier.engine import ggml, graphs
 from pannier.engine.folding import Fold, fold
@@ -58,7 +60,7 @@ class _Rewrite:
 
 class Attention:
     def __init__(self, workspace_bytes: int) -> None:
-        self._workspace = np.empty(workspace_bytes, np.uint8)  # only what is used of it is ever committed
+        self._workspace_bytes = workspace_bytes
         self._rewrites: dict[int, _Rewrite] = {}  # a model that is partly on other devices has several graphs
 
     def choose(self, graph: Graph, threads: int) -> Graph:
@@ -133,6 +135,10 @@ class Attention:
         by_token = value_width, heads, tokens
         source = tensor(F32, results, by_token, (4, 4 * value_width * tokens, 4 * value_width))
         return [*nodes, node("cpy", layer.result.data, source, tensor(F32, layer.result.data, by_token))]
+
+    @cached_property
+    def _workspace(self) -> NDArray[np.uint8]:
+        return np.empty(self._workspace_bytes, np.uint8)  # only what is used of it is ever committed
 
     def _reserve(self, sizes: tuple[int, ...]) -> list[int]:
         start = end = self._workspace.ctypes.data

@@ -1,5 +1,6 @@
 """A llama.cpp context: runs the scheduler's batches and does its actions."""
 
+import copy
 import ctypes
 import os
 import platform
@@ -33,10 +34,15 @@ class Context:
         self.recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         self.can_rewind = not (self.recurrent or self.window)
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        self._threads = threads
+        self.threads = threads
         self._adapters = [_load_adapter(model, path) for path in adapters]
-        self._batch = Batch(shape.batch_tokens)
         self._open(shape)
+
+    def sibling(self, shape: Shape) -> "Context":
+        """Another context over the same weights and adapters."""
+        other = copy.copy(self)
+        other._open(shape)
+        return other
 
     def resize(self, shape: Shape) -> None:
         """Move to a larger pool. The state of the whole context, unlike a sequence's, keeps its cells shared."""
@@ -48,7 +54,7 @@ class Context:
             raise RunnerError("the cache could not be moved to a larger pool")
 
     def use_threads(self, count: int) -> None:
-        self._threads = count
+        self.threads = count
         llama_cpp.llama_set_n_threads(self.pointer, count, count)
 
     def decode(self, chunks: list[Chunk]) -> Logits:
@@ -88,12 +94,13 @@ class Context:
 
     def _open(self, shape: Shape) -> None:
         self.shape = shape
-        self.pointer = loading.new_context(self.model, shape, self._threads)
+        self._batch = Batch(shape.batch_tokens)
+        self.pointer = loading.new_context(self.model, shape, self.threads)
         self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
         self._detour = None
         if platform.machine() == "x86_64" and loading.allocated(self.pointer)[HOST][1]:  # where it has been measured
             attention, backend = Attention(WORKSPACE_BYTES), graphs.cpu_backend(self.pointer)
-            self._detour = graphs.Detour(backend, lambda graph: attention.choose(graph, self._threads))
+            self._detour = graphs.Detour(backend, lambda graph: attention.choose(graph, self.threads))
         if count := len(self._adapters):
             adapters = (ctypes.c_void_p * count)(*self._adapters)
             pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))

@@ -1,23 +1,21 @@
 """Runs embedding models and rerankers: the passages of all requests, packed into shared batches."""
 
-import ctypes
-from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
-from pannier.engine import loading, token_types
-from pannier.engine.batch import Batch
-from pannier.engine.context import check
+from pannier.engine import token_types
+from pannier.engine.batch import Run
+from pannier.engine.context import Context
+from pannier.engine.lanes import LANE_TOKENS, Lanes, Rows
 from pannier.engine.packing import Backlog, Pick
 from pannier.engine.passages import Framing, Passage
 from pannier.engine.vocabulary import Vocabulary
 from pannier.engine.work import Passages, Vectors
 from pannier.errors import InvalidRequestError, PannierError, RunnerError
-from pannier.planner.plan import HOST, Shape
 
 # The tokens packed into one batch on the CPU. Packing spreads a batch's fixed cost, but the attention mask is
 # quadratic in the whole batch and large activations fall out of the cache. A GPU gets all that the plan allows.
@@ -29,7 +27,7 @@ Outcome = tuple[int, Vectors | PannierError]
 @dataclass(slots=True)
 class _Request:
     passages: list[Passage]
-    rows: NDArray[np.float32]
+    rows: Rows
     unfinished: int
 
 
@@ -42,24 +40,24 @@ class _Span(NamedTuple):
 
 
 class Embedder:
-    def __init__(self, model: llama_cpp.llama_model_p, context: llama_cpp.llama_context_p, shape: Shape) -> None:
-        self._model, self._context, self._slots = model, context, shape.slots
-        self._memory = llama_cpp.llama_get_memory(context)
-        self._pooling = llama_cpp.llama_pooling_type(context)
+    def __init__(self, context: Context) -> None:
+        model, shape = context.model, context.shape
+        self._model, self._slots = model, shape.slots
+        self._pooling = llama_cpp.llama_pooling_type(context.pointer)
         self.ranks = self._pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
         self._width = 1 if self.ranks else llama_cpp.llama_model_n_embd_out(model)
         self._framing = _framing(model)
-        self._batch_tokens = min(llama_cpp.llama_n_ubatch(context), shape.max_outputs, shape.pool_tokens)
-        self._batch = Batch(self._batch_tokens)
-        on_host = set(loading.allocated(context)) == {HOST}
-        self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if on_host else self._batch_tokens
-        can_continue = self._memory and llama_cpp.llama_get_causal_attn(context)
+        self._lanes = Lanes(context, self._width)
+        self._batch_tokens = min(llama_cpp.llama_n_ubatch(context.pointer), shape.max_outputs, shape.pool_tokens)
+        self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if self._lanes.on_host else self._batch_tokens
+        can_continue = llama_cpp.llama_get_memory(context.pointer) and llama_cpp.llama_get_causal_attn(context.pointer)
         self._document_offset = token_types.document_offset(model) if self.ranks and not can_continue else None
         readable = shape.pool_tokens if can_continue else self._batch_tokens
         self.longest_tokens: int = min(readable, llama_cpp.llama_model_n_ctx_train(model))
         self._requests: dict[int, _Request] = {}
         self._backlog = Backlog()
-        self._alone: list[_Span] = []  # to be read before the backlog, one to a batch, the last first
+        self._reading: dict[Future[Rows], list[_Span]] = {}
+        self._alone: list[list[_Span]] = []  # batches for the main context, ahead of the backlog, the last first
 
     def tokenize(self, passages: Passages) -> list[Passage]:
         """Safe to call from another thread."""
@@ -77,25 +75,26 @@ class Embedder:
     def cancel(self, request_id: int) -> None:
         self._requests.pop(request_id, None)
         self._backlog.remove(request_id)
-        self._alone = [span for span in self._alone if span.pick.request != request_id]
+        kept = ([span for span in spans if span.pick.request != request_id] for spans in self._alone)
+        self._alone = [spans for spans in kept if spans]
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._reading)
 
     def step(self) -> list[Outcome]:
-        """Run one batch, and return the requests that it finished or failed."""
+        """Finish one batch, and return the requests that it finished or failed."""
         outcomes: list[Outcome] = []
-        if spans := self._next_spans():
-            rows = self._run(spans)
-            if np.isfinite(rows).all():
-                for span, row in zip(spans, rows, strict=True):
-                    self._apply(span, row)
-            elif len(spans) > 1:
-                self._alone += spans  # one passage's NaN spreads to the whole batch, so find whose it is
-            else:
-                self.cancel(spans[0].pick.request)
-                outcomes.append((spans[0].pick.request, _overflow(spans[0].pick.passage)))
+        spans, rows = self._next_read()
+        wanted = [(span, row) for span, row in zip(spans, rows, strict=True) if span.pick.request in self._requests]
+        if np.isfinite(rows).all():
+            for span, row in wanted:
+                self._apply(span, row)
+        elif len(spans) > 1:  # one passage's NaN spreads to the whole batch, so find whose it is
+            self._alone += [[span] for span, _ in wanted]
+        elif wanted:
+            self.cancel(spans[0].pick.request)
+            outcomes.append((spans[0].pick.request, _overflow(spans[0].pick.passage)))
         for request_id in [key for key, request in self._requests.items() if not request.unfinished]:
             request = self._requests.pop(request_id)
             token_count = sum(len(passage.tokens) for passage in request.passages)
@@ -108,13 +107,25 @@ class Embedder:
     def _span(self, pick: Pick, start: int = 0) -> _Span:
         return _Span(pick, start, min(len(self._passage(pick).tokens), start + self._batch_tokens))
 
-    def _next_spans(self) -> list[_Span]:
+    def _next_read(self) -> tuple[list[_Span], Rows]:
+        """Keep the lanes busy, and wait for the first batch to be read."""
+        lanes = self._lanes.count
+        while self._backlog and not self._alone and len(self._reading) < lanes:
+            spans = [self._span(pick) for pick in self._backlog.pack(self._packed_tokens, self._slots, lanes)]
+            fits = len(self._passage(spans[0].pick).tokens) <= min(LANE_TOKENS, self._batch_tokens)
+            if fits and lanes > 1 and (self._reading or self._backlog):
+                self._reading[self._lanes.start(*self._inputs(spans))] = spans
+            else:
+                self._alone.append(spans)
+        if self._reading:
+            first = wait(self._reading, return_when=FIRST_COMPLETED).done.pop()
+            return self._reading.pop(first), first.result()
         if self._alone:
-            return [self._alone.pop()]
-        picks = self._backlog.pack(self._packed_tokens, self._slots) if self._backlog else []
-        return [self._span(pick) for pick in picks]
+            spans = self._alone.pop()
+            return spans, self._lanes.read_alone(*self._inputs(spans))
+        return [], np.empty((0, self._width), np.float32)
 
-    def _apply(self, span: _Span, row: NDArray[np.float32]) -> None:
+    def _apply(self, span: _Span, row: Rows) -> None:
         request, length = self._requests[span.pick.request], len(self._passage(span.pick).tokens)
         # llama.cpp pools only what one batch has read.
         if self._pooling == llama_cpp.LLAMA_POOLING_TYPE_MEAN:
@@ -122,27 +133,18 @@ class Embedder:
         elif self._pooling != llama_cpp.LLAMA_POOLING_TYPE_CLS or span.start == 0:
             request.rows[span.pick.passage] = row
         if span.stop < length:
-            self._alone.append(self._span(span.pick, span.stop))
+            self._alone.append([self._span(span.pick, span.stop)])
         else:
             request.unfinished -= 1
 
-    def _run(self, spans: Sequence[_Span]) -> NDArray[np.float32]:
-        """Read the spans, each as a sequence of its own, and return their pooled rows."""
+    def _inputs(self, spans: list[_Span]) -> tuple[list[Run], Rows | None]:
         runs = [
             (self._passage(pick).tokens[start:stop], start, slot, stop - start)
             for slot, (pick, start, stop) in enumerate(spans)
         ]
-        self._batch.fill(runs)
-        batch = self._batch.native
-        if (offset := self._document_offset) is not None:
-            typed = [token_types.embed(self._model, self._passage(span.pick), offset) for span in spans]
-            batch = self._batch.with_embeddings(np.concatenate(typed))
-        if self._memory and spans[0].start == 0:
-            llama_cpp.llama_memory_clear(self._memory, False)
-        check(llama_cpp.llama_decode(self._context, batch))
-        pooled = (llama_cpp.llama_get_embeddings_seq(self._context, sequence) for sequence in range(len(spans)))
-        data = b"".join(ctypes.string_at(row, 4 * self._width) for row in pooled)
-        return np.frombuffer(data, np.float32).reshape(len(spans), self._width)
+        if (offset := self._document_offset) is None:
+            return runs, None
+        return runs, np.concatenate([token_types.embed(self._model, self._passage(s.pick), offset) for s in spans])
 
 
 def _overflow(index: int) -> RunnerError:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
+_LEAST_ROOM = 64
+
 
 class Pick(NamedTuple):
     request: int
@@ -16,6 +18,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._waiting: dict[int, list[tuple[int, int]]] = {}  # in turn order: (length, passage), shortest first
+        self._tokens = 0
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -23,16 +26,20 @@ class Backlog:
     def add(self, request: int, lengths: Iterable[int]) -> None:
         if passages := sorted((length, passage) for passage, length in enumerate(lengths)):
             self._waiting[request] = passages
+            self._tokens += sum(length for length, _ in passages)
 
     def remove(self, request: int) -> None:
-        self._waiting.pop(request, None)
+        self._tokens -= sum(length for length, _ in self._waiting.pop(request, []))
 
-    def pack(self, room: int, slots: int) -> Sequence[Pick]:
+    def pack(self, room: int, slots: int, lanes: int = 1) -> Sequence[Pick]:
         """Take the next batch: at most `slots` passages of `room` tokens in all, or a single longer one.
 
         Requests take turns to open a batch, with their longest passage, so neither a small request nor a long passage
         waits for a large request to finish. The room left goes round the requests, each giving its longest that fits.
+        With several lanes the last batches are smaller, so that all lanes end together.
         """
+        if lanes > 1:
+            room = min(room, max(_LEAST_ROOM, self._tokens // (2 * lanes)))
         order = list(self._waiting)
         self._waiting[order[0]] = self._waiting.pop(order[0])
         room = max(room, self._waiting[order[0]][-1][0])
@@ -43,6 +50,7 @@ class Backlog:
                 length, passage = passages.pop(fitting - 1)
                 picks.append(Pick(request, passage))
                 room -= length
+                self._tokens -= length
                 if passages:
                     order.append(request)
                 else:

@@ -46,7 +46,7 @@ class Runner:
             vision = Vision(projector, load.placement.projector_device, model)
         self._context = Context(model, load.shape, load.threads, load.files.adapters)
         self._intake = Intake(self._vocabulary, vision)
-        self._embedder = Embedder(model, self._context.pointer, load.shape) if loading.is_pooling(model) else None
+        self._embedder = Embedder(self._context) if loading.is_pooling(model) else None
         self._generator = Generator(self._context, vision, link, load)
         if load.rehearse and self._embedder:
             rehearse_embedding(self._embedder)
