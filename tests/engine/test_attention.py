@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from ctypes import c_float, c_int, c_void_p
+from ctypes import c_float, c_void_p
 
 import numpy as np
 import pytest
@@ -10,17 +10,16 @@ import pytest
 from pannier.engine import ggml, graphs
 from pannier.engine.attention import Attention
 from pannier.engine.folding import fold
-from pannier.engine.graphs import F16, F32, I32
+from pannier.engine.graphs import F16, F32, I32, compute
 
 POOL = 1024
 flash_attention = ggml.function("ggml-base", "ggml_flash_attn_ext_rows", c_void_p, *[c_void_p] * 6, *[c_float] * 3)
-compute = ggml.function("ggml-base", "ggml_backend_graph_compute", c_int, c_void_p, c_void_p)
 uids = itertools.count(1)
 
 
 @pytest.fixture(scope="module")
 def backend():
-    return ggml.new_backend(ggml.device_by_type(ggml.CPU), None)
+    return graphs.new_backend(threads=2)
 
 
 class Problem:

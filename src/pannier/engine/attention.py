@@ -7,20 +7,17 @@ that the batch sees, and multiply them by all the queries of a key-value head at
 
 import ctypes
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pannier.engine import ggml, graphs
 from pannier.engine.folding import Fold, fold
-from pannier.engine.graphs import F16, F32, I32, Builder, Graph
+from pannier.engine.graphs import F16, F32, I32, Builder, Graph, Workspace
 from pannier.planner.plan import MIB
 
 _ATTENTION, _INPUT = ggml.operation_named("FLASH_ATTN_EXT"), ggml.operation_named("NONE")
 _PASS_BYTES = 4 * MIB  # heads are taken a few at a time, so that what is gathered stays in the processor's cache
-_ALIGNMENT = 64
 _TENSORS_PER_PASS = 24  # at most
 
 
@@ -60,7 +57,7 @@ class _Rewrite:
 
 class Attention:
     def __init__(self, workspace_bytes: int) -> None:
-        self._workspace_bytes = workspace_bytes
+        self._workspace = Workspace(workspace_bytes)
         self._rewrites: dict[int, _Rewrite] = {}  # a model that is partly on other devices has several graphs
 
     def choose(self, graph: Graph, threads: int) -> Graph:
@@ -101,7 +98,7 @@ class Attention:
         per_head = 2 * cells * max(key_width, value_width), 4 * cells * value_width, 4 * cells * rows
         at_once = max(1, min(kv_heads, _PASS_BYTES // sum(per_head)))
         sizes = 4 * key_width * tokens * heads, 4 * value_width * tokens * heads, *(at_once * each for each in per_head)
-        addresses = self._reserve(sizes)
+        addresses = self._workspace.divide(*sizes)
         if not addresses:
             return []
         queries, results, gathered, turned, scores = addresses
@@ -135,18 +132,6 @@ class Attention:
         by_token = value_width, heads, tokens
         source = tensor(F32, results, by_token, (4, 4 * value_width * tokens, 4 * value_width))
         return [*nodes, node("cpy", layer.result.data, source, tensor(F32, layer.result.data, by_token))]
-
-    @cached_property
-    def _workspace(self) -> NDArray[np.uint8]:
-        return np.empty(self._workspace_bytes, np.uint8)  # only what is used of it is ever committed
-
-    def _reserve(self, sizes: tuple[int, ...]) -> list[int]:
-        start = end = self._workspace.ctypes.data
-        addresses = []
-        for size in sizes:
-            addresses.append(end + -end % _ALIGNMENT)
-            end = addresses[-1] + size
-        return addresses if end - start <= len(self._workspace) else []
 
 
 def _sizes(folds: dict[_Sight, Fold]) -> dict[_Sight, int]:

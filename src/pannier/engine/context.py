@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import os
-import platform
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -98,7 +97,7 @@ class Context:
         self.pointer = loading.new_context(self.model, shape, self.threads)
         self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
         self._detour = None
-        if platform.machine() == "x86_64" and loading.allocated(self.pointer)[HOST][1]:  # where it has been measured
+        if graphs.REWRITES_APPLY and loading.allocated(self.pointer)[HOST][1]:  # some of the cache is there
             attention, backend = Attention(WORKSPACE_BYTES), graphs.cpu_backend(self.pointer)
             self._detour = graphs.Detour(backend, lambda graph: attention.choose(graph, self.threads))
         if count := len(self._adapters):

@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import platform
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from pannier.engine import ggml
 
+# The rewrites were measured on these processors. ARM's would also sum products of F16 in F16, which is too coarse.
+REWRITES_APPLY = platform.machine() == "x86_64"
 F32, F16, I32 = (ggml.type_named(name) for name in ("f32", "f16", "i32"))
 COMPUTED = 16  # the flag without which a node is skipped
+_ALIGNMENT = 64  # products take a third longer when rows straddle cache lines
 _FAILED = -1
 _COMPUTE_SLOT = 12
 _Compute = CFUNCTYPE(c_int, c_void_p, c_void_p)
@@ -43,17 +48,37 @@ def _base(name: str, *arguments: Any) -> Any:
 _new_context, _free_context = _base("init", _ContextParams), _base("free", c_void_p)
 _new_tensor = _base("new_tensor_4d", c_void_p, c_int, *[c_int64] * 4)
 _OPERATIONS = {name: _base(name, c_void_p, c_void_p, c_void_p) for name in ("cpy", "get_rows", "mul_mat")}
+_OPERATIONS["set_rows"] = _base("set_rows", *[c_void_p] * 4)
 _OPERATIONS["soft_max_ext"] = _base("soft_max_ext", c_void_p, c_void_p, c_void_p, c_float, c_float)
 _TENSOR_BYTES = _base("tensor_overhead")()
 _scheduler = ggml.function("llama", "_ZNK13llama_context9get_schedEv", c_void_p, c_void_p)
-_backend_count = _base("backend_sched_get_n_backends", c_void_p)
+_backend_count = ggml.function("ggml-base", "ggml_backend_sched_get_n_backends", c_int, c_void_p)
 _backend_at = _base("backend_sched_get_backend", c_void_p, c_int)
+_procedure = _base("backend_reg_get_proc_address", c_void_p, c_char_p)
+compute = ggml.function("ggml-base", "ggml_backend_graph_compute", c_int, c_void_p, c_void_p)
 
 
 def contents(tensor: ggml.Tensor, kind: DTypeLike) -> NDArray[Any]:
     """A contiguous tensor's own memory, with numpy's order of axes."""
     memory = (ctypes.c_char * (tensor.nb[3] * tensor.ne[3])).from_address(tensor.data)
     return np.frombuffer(memory, kind).reshape(tensor.ne[::-1])
+
+
+class Workspace:
+    """Memory for what a rewritten graph computes on the way. Only as much of it as is used is ever committed."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    @functools.cached_property
+    def _memory(self) -> NDArray[np.uint8]:
+        return np.zeros(self._size + _ALIGNMENT, np.uint8)
+
+    def divide(self, *sizes: int) -> list[int]:
+        """The addresses of parts of these sizes, or none if they do not fit."""
+        offsets = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+        start = self._memory.ctypes.data + -self._memory.ctypes.data % _ALIGNMENT
+        return [start + offset for offset in offsets[:-1]] if offsets[-1] <= self._size else []
 
 
 class Builder:
@@ -88,6 +113,14 @@ def _node(context: int, operation: str, result_address: int, *arguments: float) 
     tensor.data = result_address
     tensor.flags |= COMPUTED
     return pointer
+
+
+def new_backend(threads: int) -> int:
+    device = ggml.device_by_type(ggml.CPU)
+    backend: int = ggml.new_backend(device, None)
+    set_threads = _procedure(ggml.Device.from_address(device).reg, b"ggml_backend_set_n_threads")
+    CFUNCTYPE(None, c_void_p, c_int)(set_threads)(backend, threads)
+    return backend
 
 
 def cpu_backend(llama_context: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from pannier.engine import loading
+from pannier.engine import graphs, loading, narrowing
 from pannier.engine.batch import Batch, Run
 from pannier.engine.context import Context, check
 from pannier.planner.plan import HOST
@@ -24,13 +24,26 @@ _MOST_LANES = 8
 
 
 class Lane:
-    def __init__(self, context: Context, width: int) -> None:
+    def __init__(self, context: Context, width: int, narrow: bool) -> None:
         self._context, self._width = context, width
         self._memory = llama_cpp.llama_get_memory(context.pointer)
         self._batch = Batch(context.shape.batch_tokens)
+        self._detour = None
+        if narrow:
+            self._detour = graphs.Detour(graphs.cpu_backend(context.pointer), narrowing.Narrowing().choose)
 
     def read(self, runs: list[Run], embeddings: Rows | None, threads: int) -> Rows:
         """Read each run as a sequence of its own, and return their pooled rows."""
+        _, position, _, _ = runs[0]
+        if self._detour and not position:  # what goes on from an earlier batch could not be read again
+            with self._detour.taken():
+                rows = self._read(runs, embeddings, threads)
+            if np.isfinite(rows).all():
+                return rows
+            self._detour = None  # this model's numbers outgrow F16
+        return self._read(runs, embeddings, threads)
+
+    def _read(self, runs: list[Run], embeddings: Rows | None, threads: int) -> Rows:
         pointer = self._context.pointer
         llama_cpp.llama_set_n_threads(pointer, threads, threads)
         self._batch.fill(runs)
@@ -50,19 +63,21 @@ class Lanes:
     def __init__(self, context: Context, width: int) -> None:
         self.on_host = set(loading.allocated(context.pointer)) == {HOST}
         self._context = context
-        self._main = Lane(context, width)
+        narrow = self.on_host and graphs.REWRITES_APPLY and narrowing.pays()
+        self._main = Lane(context, width, narrow)
         self._idle = [self._main]
         self._pool = ThreadPoolExecutor(_MOST_LANES)
-        shape, spent = context.shape, 0
+        shape, spent = context.shape, narrowing.NARROWING_BYTES
         tokens = min(LANE_TOKENS, shape.batch_tokens)
         small = replace(shape, pool_tokens=LANE_TOKENS, batch_tokens=tokens, max_outputs=tokens)
         while self.on_host and len(self._idle) < min(context.threads, _MOST_LANES):
             sibling = context.sibling(small)
             _, cache, compute = loading.allocated(sibling.pointer)[HOST]
-            if (spent := spent + cache + compute + 4 * width * tokens) > WORKSPACE_BYTES:
+            spent += cache + compute + 4 * width * tokens + narrowing.NARROWING_BYTES
+            if spent > WORKSPACE_BYTES:
                 llama_cpp.llama_free(sibling.pointer)
                 break
-            self._idle.append(Lane(sibling, width))
+            self._idle.append(Lane(sibling, width, narrow))
         self._opened = len(self._idle)
 
     @property
