@@ -10,7 +10,7 @@ import pytest
 from pannier.engine import ggml, graphs
 from pannier.engine.attention import Attention
 from pannier.engine.folding import fold
-from pannier.engine.graphs import F16, F32, I32, compute
+from pannier.engine.graphs import F16, F32, I32, Workspace, compute
 
 POOL = 1024
 flash_attention = ggml.function("ggml-base", "ggml_flash_attn_ext_rows", c_void_p, *[c_void_p] * 6, *[c_float] * 3)
@@ -32,15 +32,15 @@ class Problem:
         self.values = self.rng.standard_normal((POOL, kv_heads, value_width)).astype(np.float16)
         self.rows, self.mask = np.empty((slices, 768), np.int32), np.empty((slices, 1, tokens, 768), np.float16)
         self.result = np.empty((slices, tokens, heads, value_width), np.float32)
-        self.builder = graphs.Builder(8)
+        self.builder = graphs.Builder()
         inputs = [
             *(self.tensor(F32, self.queries.swapaxes(1, 2)), self.tensor(F16, self.keys.swapaxes(0, 1))),
             *(self.tensor(F16, self.values.swapaxes(0, 1)), self.tensor(F16, self.mask), self.tensor(I32, self.rows)),
         ]
-        node = flash_attention(self.builder.context, *inputs, 0.3, 0, cap)
+        node = flash_attention(self.builder.context(), *inputs, 0.3, 0, cap)
         tensor = ggml.Tensor.from_address(node)
         tensor.data, tensor.flags = self.result.ctypes.data, graphs.COMPUTED
-        self.graph = self.builder.graph(graphs.Graph(uid=next(uids)), [node])
+        self.graph = graphs.with_nodes(graphs.Graph(uid=next(uids)), [node])
 
     def tensor(self, kind, array):
         return self.builder.tensor(kind, array.ctypes.data, array.shape[::-1], array.strides[::-1])
@@ -78,7 +78,7 @@ class Problem:
     ids=str,
 )
 def test_products_give_the_attention(backend, shape):
-    problem, attention = Problem(**shape), Attention(64 << 20)
+    problem, attention = Problem(**shape), Attention(Workspace(64 << 20))
 
     for depth in 600, 601, 700:  # a new graph, the same one over other cells, and a larger one
         assert problem.run(backend, attention, depth)
@@ -88,24 +88,24 @@ def test_products_give_the_attention(backend, shape):
 def test_layer_that_overflows_the_workspace_is_left_to_ggml(backend):
     problem = Problem()
 
-    assert not problem.run(backend, Attention(100_000))
+    assert not problem.run(backend, Attention(Workspace(100_000)))
     np.testing.assert_allclose(problem.result, problem.expected(), atol=1e-2)
 
 
 def test_capped_scores_are_left_to_ggml(backend):
-    assert not Problem(cap=5.0).run(backend, Attention(64 << 20))
+    assert not Problem(cap=5.0).run(backend, Attention(Workspace(64 << 20)))
 
 
 def test_failure_in_the_choice_of_a_graph_is_raised(backend):
-    def choose(graph):
+    def choose(graph, threads):
         raise ZeroDivisionError
 
     statuses, problem = [], Problem()
-    with pytest.raises(ZeroDivisionError), graphs.Detour(backend, choose).taken():
+    with pytest.raises(ZeroDivisionError), graphs.Detour(backend).taken(choose, 2):
         statuses.append(compute(backend, ctypes.addressof(problem.graph)))
 
     assert statuses != [0]
-    assert problem.run(backend, Attention(64 << 20))
+    assert problem.run(backend, Attention(Workspace(64 << 20)))
 
 
 def test_only_batches_that_share_many_cells_are_folded():

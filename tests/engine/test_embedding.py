@@ -6,7 +6,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from pannier.engine import loading, narrowing
+from pannier.engine import loading, products
 from pannier.engine.context import Context
 from pannier.engine.embedding import Embedder
 from pannier.engine.lanes import Lanes
@@ -54,14 +54,14 @@ def run(embedder, texts, query=None):
     return rows(drain(embedder)[0])
 
 
-def causal_embedder(folder, mode="lasttoken", tensor_type="F32"):
+def causal_embedder(folder, mode="lasttoken"):
     checkpoints.make_embedder(checkpoints.write("qwen3", folder), mode)
-    return convert(folder, folder, tensor_type, lambda done, total: None)[0]
+    return convert(folder, folder, "F32", lambda done, total: None)[0]
 
 
-@pytest.mark.parametrize("narrow", [False, True])
-def test_vectors_match_sentence_transformers(load, narrow, monkeypatch):
-    monkeypatch.setattr(narrowing, "pays", lambda: narrow)
+@pytest.mark.parametrize("in_f16", [False, True])
+def test_vectors_match_sentence_transformers(load, in_f16, monkeypatch):
+    monkeypatch.setattr(products, "pays", lambda kind: in_f16)
 
     assert cosines(run(load(pretrained.minilm()), TEXTS), recorded("minilm")).min() > 0.9999
 
@@ -166,26 +166,6 @@ def test_input_that_overflows_fails_its_own_request_only(load, tmp_path):
     assert isinstance(outcomes[0], RunnerError)
     assert "input 1" in str(outcomes[0])
     assert rows(outcomes[1])[0] == pytest.approx(recorded("qwen3 mean_tokens"), abs=0.01)
-
-
-def test_model_whose_numbers_outgrow_f16_is_read_in_full_width(load, tmp_path, monkeypatch):
-    path = causal_embedder(tmp_path, tensor_type="F16")
-    header = read_header(path)
-    (norm,) = (tensor for tensor in header.tensors if tensor.name == "blk.0.ffn_norm.weight")
-    np.memmap(path, np.float32, "r+", header.data_offset + norm.offset, norm.shape)[0] = 1e6
-    graphs, choose = [], narrowing.Narrowing.choose
-    monkeypatch.setattr(narrowing.Narrowing, "choose", lambda *inputs: graphs.append(choose(*inputs)) or graphs[-1])
-
-    def vector(narrow):
-        monkeypatch.setattr(narrowing, "pays", lambda: narrow)
-        embedder = load(path)
-        for _ in range(2):
-            embedder.submit(0, [Passage(checkpoints.TOKENS)])
-            (row,) = rows(drain(embedder)[0])
-        return row
-
-    assert np.array_equal(vector(narrow=True), vector(narrow=False))
-    assert len(graphs) == 1
 
 
 def test_reranker_with_a_template_scores_the_filled_template(load, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from pannier.engine import attention, loading, protocol
+from pannier.engine import attention, loading, products, protocol
 from pannier.engine.context import Context
 from pannier.engine.folding import fold
 from pannier.engine.generator import Generator
@@ -194,6 +194,19 @@ def test_short_chunks_and_drafts_deep_in_the_cache(start, monkeypatch):
 
     assert any(folds)
     assert engine.error() < TOLERANCE
+
+
+@pytest.mark.parametrize("arch", tiny.ARCHITECTURES)
+def test_prompts_read_in_f16(arch, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(products, "pays", lambda kind: not asked.append(kind))
+    engine = Engine(tiny.write(arch, tmp_path, width=256, feed_forward=512, tensor_type="F16"), Shape(1024, 4, 512, 16))
+    engine.ask(text(0, 600))
+    engine.finish()
+
+    assert asked
+    assert engine.error() < TOLERANCE
+    engine.close()
 
 
 def test_rehearsal_leaves_nothing_behind(start):

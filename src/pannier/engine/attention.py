@@ -18,7 +18,6 @@ from pannier.planner.plan import MIB
 
 _ATTENTION, _INPUT = ggml.operation_named("FLASH_ATTN_EXT"), ggml.operation_named("NONE")
 _PASS_BYTES = 4 * MIB  # heads are taken a few at a time, so that what is gathered stays in the processor's cache
-_TENSORS_PER_PASS = 24  # at most
 
 
 class _Sight(NamedTuple):
@@ -56,8 +55,8 @@ class _Rewrite:
 
 
 class Attention:
-    def __init__(self, workspace_bytes: int) -> None:
-        self._workspace = Workspace(workspace_bytes)
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self._rewrites: dict[int, _Rewrite] = {}  # a model that is partly on other devices has several graphs
 
     def choose(self, graph: Graph, threads: int) -> Graph:
@@ -76,15 +75,13 @@ class Attention:
                 rewrite.folds[sight].cells[:], rewrite.folds[sight].mask[:] = cells, mask
             return rewrite.graph
         rewrite.folds = folds
-        builder = rewrite.builder = Builder(
-            _TENSORS_PER_PASS * sum(each.keys.ne[2] for each in rewrite.layers.values())
-        )
+        builder = rewrite.builder = Builder()
         nodes = []
         for node in rewrite.nodes:
             layer = rewrite.layers.get(node)
             products = layer and layer.sight in folds and self._products(builder, layer, folds[layer.sight])
             nodes += products or [node]
-        rewrite.graph = builder.graph(graph, nodes)
+        rewrite.graph = graphs.with_nodes(graph, nodes)
         return rewrite.graph
 
     def _products(self, builder: Builder, layer: _Layer, folded: Fold) -> list[int]:

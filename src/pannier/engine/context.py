@@ -4,7 +4,7 @@ import copy
 import ctypes
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import llama_cpp
@@ -15,6 +15,7 @@ from pannier.engine.actions import Checkpoint
 from pannier.engine.attention import Attention
 from pannier.engine.batch import Batch
 from pannier.engine.folding import TILED_TOKENS
+from pannier.engine.products import Products
 from pannier.engine.sampling import Logits
 from pannier.engine.scheduler import Chunk
 from pannier.errors import RunnerError
@@ -59,7 +60,7 @@ class Context:
     def decode(self, chunks: list[Chunk]) -> Logits:
         """Run a batch. The rows, in the chunks' order, are llama.cpp's own until the next one."""
         outputs = self._batch.fill([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
-        with self._detour.taken() if self._detour and 1 < self._batch.native.n_tokens < TILED_TOKENS else nullcontext():
+        with self._rewriting(self._batch.native.n_tokens):
             check(llama_cpp.llama_decode(self.pointer, self._batch.native))
         if not outputs:
             llama_cpp.llama_synchronize(self.pointer)
@@ -91,15 +92,20 @@ class Context:
         if not llama_cpp.llama_state_seq_set_data_ext(self.pointer, _bytes(state), len(state), slot, flags):
             raise RunnerError("a saved part of the cache could not be loaded")
 
+    def _rewriting(self, tokens: int) -> AbstractContextManager[None]:
+        if not self._detour or tokens == 1:
+            return nullcontext()
+        return self._detour.taken((self._attention if tokens < TILED_TOKENS else self._products).choose, self.threads)
+
     def _open(self, shape: Shape) -> None:
         self.shape = shape
         self._batch = Batch(shape.batch_tokens)
         self.pointer = loading.new_context(self.model, shape, self.threads)
         self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
-        self._detour = None
-        if graphs.REWRITES_APPLY and loading.allocated(self.pointer)[HOST][1]:  # some of the cache is there
-            attention, backend = Attention(WORKSPACE_BYTES), graphs.cpu_backend(self.pointer)
-            self._detour = graphs.Detour(backend, lambda graph: attention.choose(graph, self.threads))
+        workspace = graphs.Workspace(WORKSPACE_BYTES)
+        self._attention, self._products = Attention(workspace), Products(workspace)
+        on_host = loading.allocated(self.pointer)[HOST][1]  # some of the cache is there, and so its layers
+        self._detour = graphs.Detour(graphs.cpu_backend(self.pointer)) if graphs.REWRITES_APPLY and on_host else None
         if count := len(self._adapters):
             adapters = (ctypes.c_void_p * count)(*self._adapters)
             pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))

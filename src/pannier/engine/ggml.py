@@ -98,6 +98,7 @@ cpu_buffer_type = function("ggml-base", "ggml_backend_cpu_buffer_type", c_void_p
 new_backend = function("ggml-base", "ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)
 _type_name = function("ggml-base", "ggml_type_name", c_char_p, c_int)
 _operation_name = function("ggml-base", "ggml_op_name", c_char_p, c_int)
+row_bytes = function("ggml-base", "ggml_row_size", c_size_t, c_int, c_int64)
 tensor_name = function("ggml-base", "ggml_get_name", c_char_p, c_void_p)
 tensor_bytes = function("ggml-base", "ggml_nbytes", c_size_t, c_void_p)
 tensor_rows = function("ggml-base", "ggml_nrows", c_int64, c_void_p)

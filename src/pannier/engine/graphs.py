@@ -20,6 +20,7 @@ REWRITES_APPLY = platform.machine() == "x86_64"
 F32, F16, I32 = (ggml.type_named(name) for name in ("f32", "f16", "i32"))
 COMPUTED = 16  # the flag without which a node is skipped
 _ALIGNMENT = 64  # products take a third longer when rows straddle cache lines
+_CONTEXT_TENSORS = 256
 _FAILED = -1
 _COMPUTE_SLOT = 12
 _Compute = CFUNCTYPE(c_int, c_void_p, c_void_p)
@@ -48,6 +49,7 @@ def _base(name: str, *arguments: Any) -> Any:
 _new_context, _free_context = _base("init", _ContextParams), _base("free", c_void_p)
 _new_tensor = _base("new_tensor_4d", c_void_p, c_int, *[c_int64] * 4)
 _OPERATIONS = {name: _base(name, c_void_p, c_void_p, c_void_p) for name in ("cpy", "get_rows", "mul_mat")}
+_OPERATIONS["scale"] = _base("scale", c_void_p, c_void_p, c_float)
 _OPERATIONS["set_rows"] = _base("set_rows", *[c_void_p] * 4)
 _OPERATIONS["soft_max_ext"] = _base("soft_max_ext", c_void_p, c_void_p, c_void_p, c_float, c_float)
 _TENSOR_BYTES = _base("tensor_overhead")()
@@ -82,37 +84,55 @@ class Workspace:
 
 
 class Builder:
-    """Makes tensors over memory that the caller owns. Asked for the same one again, it gives the same one."""
+    """Makes tensors over memory that the caller owns. They last as long as the builder."""
 
-    def __init__(self, most_tensors: int) -> None:
-        self.context = context = _new_context(_ContextParams(most_tensors * _TENSOR_BYTES, None, True))
-        weakref.finalize(self, _free_context, context)
-        self.tensor = functools.cache(functools.partial(_tensor, context))
-        self.node = functools.cache(functools.partial(_node, context))
+    def __init__(self) -> None:
+        self._contexts: list[int] = []
+        self._room = 0
+        self._tensors: dict[object, int] = {}  # the same description gets the same tensor
+        weakref.finalize(self, _free_all, self._contexts)
 
-    def graph(self, original: Graph, nodes: Sequence[int]) -> Graph:
-        """The original with other nodes. It keeps the counts of uses, by which the CPU fuses operations."""
-        graph = Graph.from_buffer_copy(original)
-        graph.node_count, graph.nodes = len(nodes), (c_void_p * len(nodes))(*nodes)
-        return graph
+    def tensor(self, kind: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...] = ()) -> int:
+        """Contiguous, unless strides are given, in bytes. Both start at the innermost axis."""
+        key = kind, address, shape, strides
+        if key not in self._tensors:
+            strides = strides and (*strides, *[strides[-1] * shape[-1]] * 3)[:4]
+            self._tensors[key] = _placed(_new_tensor(self.context(), kind, *(*shape, 1, 1, 1)[:4]), address, strides)
+        return self._tensors[key]
+
+    def node(self, operation: str, result_address: int, *arguments: float, strides: tuple[int, ...] = ()) -> int:
+        key = operation, result_address, arguments, strides
+        if key not in self._tensors:
+            self._tensors[key] = _placed(_OPERATIONS[operation](self.context(), *arguments), result_address, strides)
+        return self._tensors[key]
+
+    def context(self) -> int:
+        """One with room for another tensor."""
+        if not self._room:
+            self._contexts.append(_new_context(_ContextParams(_CONTEXT_TENSORS * _TENSOR_BYTES, None, True)))
+            self._room = _CONTEXT_TENSORS
+        self._room -= 1
+        return self._contexts[-1]
 
 
-def _tensor(context: int, kind: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...] = ()) -> int:
-    """Contiguous, unless strides are given, in bytes. Both start at the innermost axis."""
-    pointer: int = _new_tensor(context, kind, *(*shape, 1, 1, 1)[:4])
+def _free_all(contexts: list[int]) -> None:
+    for context in contexts:
+        _free_context(context)
+
+
+def _placed(pointer: int, address: int, strides: tuple[int, ...]) -> int:
     tensor = ggml.Tensor.from_address(pointer)
-    tensor.data = address
+    tensor.data, tensor.flags = address, COMPUTED
     if strides:
-        tensor.nb[:] = (*strides, *[strides[-1] * shape[-1]] * 3)[:4]
+        tensor.nb[:] = strides
     return pointer
 
 
-def _node(context: int, operation: str, result_address: int, *arguments: float) -> int:
-    pointer: int = _OPERATIONS[operation](context, *arguments)
-    tensor = ggml.Tensor.from_address(pointer)
-    tensor.data = result_address
-    tensor.flags |= COMPUTED
-    return pointer
+def with_nodes(original: Graph, nodes: Sequence[int]) -> Graph:
+    """A copy with other nodes. It keeps the counts of uses, by which the CPU fuses operations."""
+    graph = Graph.from_buffer_copy(original)
+    graph.node_count, graph.nodes = len(nodes), (c_void_p * len(nodes))(*nodes)
+    return graph
 
 
 def new_backend(threads: int) -> int:
@@ -131,17 +151,17 @@ def cpu_backend(llama_context: int) -> int:
 class Detour:
     """Lets a function choose the graph that a CPU backend runs, given the one that it was asked to run."""
 
-    def __init__(self, backend: int, choose: Callable[[Graph], Graph]) -> None:
+    def __init__(self, backend: int) -> None:
         self._slots = ggml.Backend.from_address(backend).interface
         self._direct = self._slots[_COMPUTE_SLOT]
         self._compute = _Compute(self._direct)
         self._callback = _Compute(self._run)
-        self._choose = choose
         self._error: BaseException | None = None
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def taken(self, choose: Callable[[Graph, int], Graph], threads: int) -> Iterator[None]:
         """Outside this block, steps do not pass through Python."""
+        self._choose, self._threads = choose, threads
         self._slots[_COMPUTE_SLOT] = ctypes.cast(self._callback, c_void_p).value
         try:
             yield
@@ -153,7 +173,7 @@ class Detour:
 
     def _run(self, backend: int, graph: int) -> int:
         try:
-            chosen = self._choose(Graph.from_address(graph))
+            chosen = self._choose(Graph.from_address(graph), self._threads)
         except BaseException as error:  # ctypes would print it and report success
             self._error = error
             return _FAILED

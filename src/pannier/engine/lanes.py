@@ -5,45 +5,37 @@ Threads that share a small model's batch wait for each other at every operation.
 
 import ctypes
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 
 import llama_cpp
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from pannier.engine import graphs, loading, narrowing
+from pannier.engine import graphs, loading
 from pannier.engine.batch import Batch, Run
 from pannier.engine.context import Context, check
-from pannier.planner.plan import HOST
+from pannier.engine.products import Products
+from pannier.planner.plan import HOST, MIB
 from pannier.planner.reserves import WORKSPACE_BYTES
 
 Rows = NDArray[np.float32]
 
 LANE_TOKENS = 512  # a longer passage has the main context, and all threads, to itself
 _MOST_LANES = 8
+_PRODUCT_BYTES = 6 * MIB
 
 
 class Lane:
-    def __init__(self, context: Context, width: int, narrow: bool) -> None:
+    def __init__(self, context: Context, width: int, rewrite: bool) -> None:
         self._context, self._width = context, width
         self._memory = llama_cpp.llama_get_memory(context.pointer)
         self._batch = Batch(context.shape.batch_tokens)
-        self._detour = None
-        if narrow:
-            self._detour = graphs.Detour(graphs.cpu_backend(context.pointer), narrowing.Narrowing().choose)
+        self._products = Products(graphs.Workspace(_PRODUCT_BYTES))
+        self._detour = graphs.Detour(graphs.cpu_backend(context.pointer)) if rewrite else None
 
     def read(self, runs: list[Run], embeddings: Rows | None, threads: int) -> Rows:
         """Read each run as a sequence of its own, and return their pooled rows."""
-        _, position, _, _ = runs[0]
-        if self._detour and not position:  # what goes on from an earlier batch could not be read again
-            with self._detour.taken():
-                rows = self._read(runs, embeddings, threads)
-            if np.isfinite(rows).all():
-                return rows
-            self._detour = None  # this model's numbers outgrow F16
-        return self._read(runs, embeddings, threads)
-
-    def _read(self, runs: list[Run], embeddings: Rows | None, threads: int) -> Rows:
         pointer = self._context.pointer
         llama_cpp.llama_set_n_threads(pointer, threads, threads)
         self._batch.fill(runs)
@@ -51,7 +43,8 @@ class Lane:
         _, position, _, _ = runs[0]
         if self._memory and position == 0:
             llama_cpp.llama_memory_clear(self._memory, False)
-        check(llama_cpp.llama_decode(pointer, batch))
+        with self._detour.taken(self._products.choose, threads) if self._detour else nullcontext():
+            check(llama_cpp.llama_decode(pointer, batch))
         pooled = (llama_cpp.llama_get_embeddings_seq(pointer, sequence) for sequence in range(len(runs)))
         data = b"".join(ctypes.string_at(row, 4 * self._width) for row in pooled)
         return np.frombuffer(data, np.float32).reshape(len(runs), self._width)
@@ -63,21 +56,21 @@ class Lanes:
     def __init__(self, context: Context, width: int) -> None:
         self.on_host = set(loading.allocated(context.pointer)) == {HOST}
         self._context = context
-        narrow = self.on_host and graphs.REWRITES_APPLY and narrowing.pays()
-        self._main = Lane(context, width, narrow)
+        rewrite = self.on_host and graphs.REWRITES_APPLY
+        self._main = Lane(context, width, rewrite)
         self._idle = [self._main]
         self._pool = ThreadPoolExecutor(_MOST_LANES)
-        shape, spent = context.shape, narrowing.NARROWING_BYTES
+        shape, spent = context.shape, _PRODUCT_BYTES
         tokens = min(LANE_TOKENS, shape.batch_tokens)
         small = replace(shape, pool_tokens=LANE_TOKENS, batch_tokens=tokens, max_outputs=tokens)
         while self.on_host and len(self._idle) < min(context.threads, _MOST_LANES):
             sibling = context.sibling(small)
             _, cache, compute = loading.allocated(sibling.pointer)[HOST]
-            spent += cache + compute + 4 * width * tokens + narrowing.NARROWING_BYTES
+            spent += cache + compute + 4 * width * tokens + _PRODUCT_BYTES
             if spent > WORKSPACE_BYTES:
                 llama_cpp.llama_free(sibling.pointer)
                 break
-            self._idle.append(Lane(sibling, width, narrow))
+            self._idle.append(Lane(sibling, width, rewrite))
         self._opened = len(self._idle)
 
     @property
