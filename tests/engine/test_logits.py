@@ -61,9 +61,9 @@ class Engine:
         answer = Intake(Vocabulary(self.model), None).answer(protocol.Generate(len(self.outputs), job, []))
         write = answer.write
 
-        def watched(rows, draft):
+        def watched(rows, draft, ranked):
             before = rows.copy()
-            written, ending = write(rows, draft)
+            written, ending = write(rows, draft, ranked)
             self.seen += [(answer.request.tokens + draft[:row], before[row]) for row in range(len(written))]
             return written, ending
 

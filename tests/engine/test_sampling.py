@@ -3,7 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pannier.engine.sampling import Sampler, top
+from pannier.engine.ranking import top, tops
+from pannier.engine.sampling import Sampler
 from pannier.engine.thinking import Thinking
 from pannier.engine.work import Sampling
 from pannier.errors import RunnerError
@@ -55,6 +56,24 @@ def test_top_is_what_a_full_sort_gives(size, count):
     logits[-1] = 9
 
     assert top(logits, count).tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
+
+
+@pytest.mark.parametrize(("size", "count"), [(100, 5), (5000, 1), (50257, 40), (50257, 1000)])
+def test_rows_ranked_together_are_ranked_as_each_alone(size, count):
+    rows = np.random.default_rng(0).standard_normal((5, size), np.float32).round(2)  # with ties
+    rows[1, -1], rows[2, 3:], rows[3] = 9, -np.inf, np.nan
+
+    assert [ids.tolist() for ids in tops(rows, count)] == [top(logits, count).tolist() for logits in rows]
+
+
+def test_only_a_sampler_that_leaves_the_logits_alone_takes_a_shortlist():
+    changing = {"repeat_penalty": 1.1}, {"logit_bias": {1: 2.0}}, {"temperature": 0}, {"top_k": 0}
+    logits = np.random.default_rng(0).standard_normal(5000, np.float32)
+    sampler = Sampler(Sampling(0, top_k=7))
+
+    assert [Sampler(Sampling(0, **options)).shortlist for options in changing] == [0] * 4
+    assert sampler.shortlist == 7
+    assert all(sampler.sample(logits, [], n, top(logits, 40)) == sampler.sample(logits, [], n) for n in range(50))
 
 
 def test_masked_tokens_are_never_candidates():

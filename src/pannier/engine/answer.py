@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from pannier.engine.drafting import Drafter
 from pannier.engine.protocol import Generate
+from pannier.engine.ranking import Ids, Logits, top
 from pannier.engine.request import Request
-from pannier.engine.sampling import Logits, Sampler, log_softmax, top
+from pannier.engine.sampling import Sampler, log_softmax
 from pannier.engine.thinking import Thinking
 from pannier.engine.vocabulary import Vocabulary
 from pannier.engine.work import Choice, Ending, Token
@@ -26,18 +27,19 @@ class Answer:
         self._grammar = grammar
         self._sampler = Sampler(job.sampling)
         self._thinking = Thinking(job.thinking_end.encode(), job.thinking_budget) if job.thinking_end else None
+        self.shortlist = 0 if grammar else self._sampler.shortlist
         self._length = 0
         for token in command.generated:
             self._accept(token)
             self.request.extend([token])
 
-    def write(self, rows: Logits, draft: list[int]) -> tuple[list[Token], Ending | None]:
+    def write(self, rows: Logits, draft: list[int], ranked: list[Ids]) -> tuple[list[Token], Ending | None]:
         """Sample a row, and the next for as long as the draft was right. So a draft never changes what is drawn."""
         tokens: list[Token] = []
         history = self.request.tokens
         for index, logits in enumerate(rows):
             logprobs = None if self.job.top_logprobs is None else log_softmax(logits)
-            token = self._choose(logits, history)
+            token = self._choose(logits, history, ranked[index] if ranked and self.shortlist else None)
             if self._vocabulary.is_ending(token):
                 return tokens, "stop"
             self._accept(token)
@@ -49,13 +51,13 @@ class Answer:
             history = self._sampler.remembered(history, token)
         return tokens, "length" if len(tokens) == self.request.tokens_left else None
 
-    def _choose(self, logits: Logits, history: list[int]) -> int:
+    def _choose(self, logits: Logits, history: list[int], ranked: Ids | None) -> int:
         thinking, vocabulary = self._thinking, self._vocabulary
         if thinking and thinking.spent:
             return vocabulary.first_token_of(thinking.rest)
         if self._grammar and not thinking:
             self._grammar.restrict(logits)
-        token = self._sampler.sample(logits, history, self._length)
+        token = self._sampler.sample(logits, history, self._length, ranked)
         if thinking and self._grammar and (vocabulary.is_ending(token) or thinking.overshoots(vocabulary.piece(token))):
             return vocabulary.first_token_of(thinking.rest)
         return token

@@ -16,7 +16,7 @@ from pannier.engine.attention import Attention
 from pannier.engine.batch import Batch
 from pannier.engine.folding import TILED_TOKENS
 from pannier.engine.products import Products
-from pannier.engine.sampling import Logits
+from pannier.engine.ranking import Logits
 from pannier.engine.scheduler import Chunk
 from pannier.errors import RunnerError
 from pannier.planner.plan import HOST, Shape

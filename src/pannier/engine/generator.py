@@ -12,8 +12,8 @@ from pannier.engine.link import Link
 from pannier.engine.outbox import Outbox
 from pannier.engine.pacing import Pace
 from pannier.engine.protocol import Load, Progress, Refused, Starved, Stepped, Wanted
+from pannier.engine.ranking import Ids, Logits, tops
 from pannier.engine.request import Request
-from pannier.engine.sampling import Logits
 from pannier.engine.scheduler import Chunk, Scheduler
 from pannier.engine.shelf import Shelf
 from pannier.engine.shelving import Shelving
@@ -118,25 +118,31 @@ class Generator:
         else:
             self._pace.record_prompt(size, seconds)
         outputs, urgent = [], size > len(rows)  # the first and the last token of an answer are never held
+        ranked = self._rank(chunks, rows)
         for chunk in chunks:
             urgent = urgent or len(chunk.request.tokens) == chunk.request.prompt_length
             if not chunk.outputs:
                 self._scheduler.apply(chunk, [], ended=False)
-            elif output := self._write(chunk, rows[: chunk.outputs]):
+            elif output := self._write(chunk, rows[: chunk.outputs], ranked[: chunk.outputs]):
                 outputs.append((chunk.request.id, output))
-            rows = rows[chunk.outputs :]
+            rows, ranked = rows[chunk.outputs :], ranked[chunk.outputs :]
         if self._outbox.add(outputs, seconds, urgent or any(output.ending for _, output in outputs)):
             self._link.send(Stepped(self._outbox.take()))
+
+    def _rank(self, chunks: list[Chunk], rows: Logits) -> list[Ids]:
+        """The largest logits of every row, if enough rows will be sampled from them to make that cheaper."""
+        lengths = [length for each in chunks if each.outputs and (length := self._answers[each.request.id].shortlist)]
+        return tops(rows, max(lengths)) if len(lengths) > 2 and 2 * len(lengths) > len(rows) else []
 
     def _send_held(self) -> None:
         if outputs := self._outbox.take():
             self._link.send(Stepped(outputs))
 
-    def _write(self, chunk: Chunk, rows: Logits) -> Output | None:
+    def _write(self, chunk: Chunk, rows: Logits, ranked: list[Ids]) -> Output | None:
         request = chunk.request
         draft = chunk.cells[1:] if chunk.outputs > 1 else []
         try:
-            tokens, ending = self._answers[request.id].write(rows, draft)
+            tokens, ending = self._answers[request.id].write(rows, draft, ranked)
         except RunnerError as error:
             self._scheduler.apply(chunk, [], ended=True)
             del self._answers[request.id]

@@ -6,7 +6,7 @@ import llama_cpp
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from pannier.engine.sampling import Logits
+from pannier.engine.ranking import Logits
 from pannier.engine.vocabulary import Vocabulary
 from pannier.errors import InvalidRequestError, RunnerError
 

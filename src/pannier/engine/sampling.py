@@ -3,16 +3,11 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pannier.engine.ranking import LOWEST, Ids, Logits, sorted_from, top
 from pannier.engine.work import Sampling
 from pannier.errors import RunnerError
 
-Logits = NDArray[np.float32]
-Ids = NDArray[np.intp]
-
-_COLUMNS = 1024
-_LOWEST = np.finfo(np.float32).min
 _WORD = (1 << 64) - 1
 
 
@@ -26,24 +21,6 @@ def _mix(value: int) -> int:
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     value = (value ^ value >> 27) * 0x94D049BB133111EB & _WORD
     return value ^ value >> 31
-
-
-def top(logits: Logits, count: int) -> Ids:
-    """The ids of the largest logits that are not masked, largest first."""
-    bound = _LOWEST
-    if count <= _COLUMNS // 4 and len(logits) >= 2 * _COLUMNS:
-        # `count` logits reach the count-th largest column maximum, and few others do: far cheaper than a partition.
-        maxima = np.maximum.reduce(logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS))
-        maxima.partition(-count)
-        bound = max(maxima[-count], _LOWEST)
-    elif count < len(logits):
-        bound = max(np.partition(logits, -count)[-count], _LOWEST)
-    return _sorted_from(logits, bound)[:count]
-
-
-def _sorted_from(logits: Logits, bound: float | np.float32) -> Ids:
-    ids = (logits >= bound).nonzero()[0]
-    return ids[(-logits[ids]).argsort(kind="stable")]
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -61,9 +38,12 @@ class Sampler:
         self._bias = np.array(list(options.logit_bias.values()), np.float32)
         penalties = (options.repeat_penalty, options.presence_penalty, options.frequency_penalty)
         self._penalises = options.repeat_last_n != 0 and penalties != (1, 0, 0)
+        # How many of the largest logits it draws from, if those can be found before it is their turn. Otherwise 0.
+        untouched = options.temperature and not self._penalises and not options.logit_bias
+        self.shortlist = max(0, options.top_k) if untouched else 0
 
-    def sample(self, logits: Logits, history: list[int], index: int) -> int:
-        """Changes the logits in place."""
+    def sample(self, logits: Logits, history: list[int], index: int, ranked: Ids | None = None) -> int:
+        """Changes the logits in place. `ranked` are the first ids by logit, at least `shortlist` of them."""
         options = self._options
         if len(self._bias):
             logits[self._bias_ids] += self._bias
@@ -73,7 +53,7 @@ class Sampler:
             best = int(logits.argmax())
             _check(logits[best])
             return best
-        ids = self._candidates(logits)
+        ids = self._candidates(logits, ranked)
         scores = logits[ids].astype(np.float64)
         cumulative = np.exp((scores - scores.max()) / options.temperature).cumsum()
         return int(ids[cumulative.searchsorted(draw(options.seed, index) * cumulative[-1], "right")])
@@ -90,20 +70,20 @@ class Sampler:
         seen = np.where(seen > 0, seen / options.repeat_penalty, seen * options.repeat_penalty)
         logits[ids] = seen - counts * options.frequency_penalty - options.presence_penalty
 
-    def _candidates(self, logits: Logits) -> Ids:
+    def _candidates(self, logits: Logits, ranked: Ids | None) -> Ids:
         options = self._options
         if options.top_k > 0:
-            ids = top(logits, options.top_k)
-            _check(logits[ids[0]] if len(ids) else math.nan)
-            weights = np.exp(logits[ids] - logits[ids[0]])
+            ids = top(logits, options.top_k) if ranked is None else ranked[: options.top_k]
+            scores = logits[ids]
+            weights = np.exp(scores - _check(scores[0] if len(ids) else math.nan))
             total = None
         else:
             best = _check(logits.max())
             if options.top_p == options.typical_p == 1:
-                return (logits >= (best + math.log(options.min_p) if options.min_p else _LOWEST)).nonzero()[0]
+                return (logits >= (best + math.log(options.min_p) if options.min_p else LOWEST)).nonzero()[0]
             # Sorting everything is slow. What lies below this floor weighs less, together, than the filters drop.
             dropped = 1 - options.top_p if options.typical_p == 1 else 1e-6
-            ids = _sorted_from(logits, best + math.log(dropped / len(logits)))
+            ids = sorted_from(logits, best + math.log(dropped / len(logits)))
             weights = np.exp(logits[ids] - best)
             total = float(np.exp(logits - best).sum())
         if options.typical_p < 1:
