@@ -14,7 +14,7 @@ import openai
 import pytest
 import uvicorn
 
-from pannier.api import body, connection, http
+from pannier.api import allowance, body, connection, http
 from pannier.api.http import Backend
 from pannier.api.metrics import Metrics
 from pannier.api.monitor import Monitor
@@ -214,6 +214,23 @@ def test_body_over_the_limit_is_refused_unread_or_as_it_arrives(staged, monkeypa
     monkeypatch.setattr(body, "MAX_BYTES", 1024)
     reply = staged.http.post("/api/chat", content=iter([b" " * 1000] * 2))
     assert (reply.status_code, "1 KiB" in reply.text) == (413, True)
+
+
+def test_large_bodies_share_one_allowance_until_they_end_or_stall(staged, monkeypatch):
+    monkeypatch.setattr(allowance, "FREE_BYTES", 100)
+    monkeypatch.setattr(allowance, "TOTAL_BYTES", 3000)
+    monkeypatch.setattr(connection, "PATIENCE_S", 2)
+
+    def status(size):
+        return staged.http.post("/api/chat", content=b" " * size).status_code
+
+    with socket.create_connection(staged.address, timeout=10) as client:
+        client.sendall(b"POST /api/chat HTTP/1.1\r\ncontent-length: 5000\r\n\r\n" + b" " * 2990)
+        wait_until(lambda: status(2000) == 503, "the allowance to fill")
+        assert status(50) == 400
+        assert client.recv(1000).startswith(b"HTTP/1.1 408")
+        wait_until(lambda: status(2000) == 400, "the allowance to be given back")
+    assert status(2000) == 400
 
 
 def test_bug_tells_neither_the_client_nor_the_log_what_was_in_the_prompt(staged, stage, caplog):

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pannier.api.access import Access
+from pannier.api.allowance import Allowance
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, explain
 from pannier.api.http import Backend, json_reply
@@ -24,10 +25,11 @@ class Front:
         self._router = router
         self._backend = backend
         self._access = access
+        self._allowance = Allowance()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope["method"], scope["path"], scope["client"][0] if scope["client"] else "")
-        scope.update(app=self, backend=self._backend, exchange=exchange)
+        scope.update(app=self, backend=self._backend, exchange=exchange, allowance=self._allowance)
         client = _Client(exchange, receive, send)
         try:
             await self._route(scope, client)
@@ -36,6 +38,7 @@ class Front:
             if not exchange.left:
                 await self._refuse(error, scope, client)
         finally:
+            self._allowance.release(exchange)
             self._backend.monitor.record(exchange, getattr(scope.get("route"), "path", None))
 
     async def _route(self, scope: Scope, client: "_Client") -> None:

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pannier.api import body
+from pannier.api import body, connection
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, HttpError, explain
 from pannier.api.monitor import Monitor
@@ -67,9 +67,15 @@ async def read(request: Request, kind: type[T]) -> T:
         raise HttpError(415, "compressed request bodies are not supported; send plain JSON")
     _check_size(int(request.headers.get("content-length", 0)))
     chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        _check_size(size := size + len(chunk))
+    try:
+        async with asyncio.timeout(connection.PATIENCE_S) as patience:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                _check_size(size := size + len(chunk))
+                request.scope["allowance"].hold(exchange(request), size)
+                patience.reschedule(asyncio.get_running_loop().time() + connection.PATIENCE_S)
+    except TimeoutError:
+        raise HttpError(408, f"the request body stalled for {connection.PATIENCE_S:g} s; send it again") from None
     if size > _LARGE_BODY_BYTES:
         return await asyncio.to_thread(body.parse, b"".join(chunks), kind)
     return body.parse(b"".join(chunks), kind)
