@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from pannier.chat.output.checker import Checker
 from pannier.chat.output.kinds import Schema
 from pannier.errors import InvalidRequestError
 
-# llguidance compiles by recursion, and a deeper schema could overflow its stack and end the process.
+# llguidance compiles by recursion, and a deeper schema could overflow its stack, in a runner too.
 _DEEPEST = 100  # steps in a JSON pointer
 _DEEPEST_BY_REFERENCE = 1500
 _MOST_PARTS = 5000
@@ -38,6 +39,8 @@ _UNSUPPORTED = {
     "$dynamicRef", "$recursiveRef",
 }  # fmt: skip
 _ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+
+_checker = Checker()
 
 
 def prepare(schema: Schema, subject: str, *, strict: bool) -> Schema:
@@ -84,12 +87,9 @@ def directive(schema: Schema, root: Schema) -> str:
 
 def compile_error(lark: str) -> str:
     """Return llguidance's complaint about a grammar in one line, or ""."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(lark)
-    if not failed:
+    if not (complaint := _checker.complaint(lark)):
         return ""
-    message = re.split(r"\n +\d+ \|", messages[0])[0].rpartition("failed to compile JSON schema: ")[2]
+    message = re.split(r"\n +\d+ \|", complaint)[0].rpartition("failed to compile JSON schema: ")[2]
     if message.startswith("oneOf"):
         return "the alternatives of oneOf may overlap, which only anyOf allows"
     return " ".join(message.split())[:300]
