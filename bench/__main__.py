@@ -69,7 +69,9 @@ def main():
         if workloads := chosen("table", WORKLOADS):
             run_table(options, workloads, Path(folder))
         for check in chosen("width", width.CHECKS):
-            finding = check(width.Lab(Path(folder) / check.__name__, options.llama_server, options.seed))
+            finding = check(
+                width.Lab(Path(folder) / check.__name__, options.llama_server, options.seed, options.rounds)
+            )
             print(f"| {check.__doc__} | {finding} |", flush=True)
 
 

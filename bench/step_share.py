@@ -23,6 +23,7 @@ def shares(weights, device=None):
     import llama_cpp
 
     from pannier.engine import loading, protocol
+    from pannier.engine.attention import Attention
     from pannier.engine.context import Context
     from pannier.engine.generator import Generator
     from pannier.engine.intake import Intake
@@ -32,11 +33,11 @@ def shares(weights, device=None):
 
     native = [0.0]
 
-    def timed(function):
+    def timed(function, sign=1):
         def call(*arguments):
             started = time.perf_counter()
             result = function(*arguments)
-            native[0] += time.perf_counter() - started
+            native[0] += sign * (time.perf_counter() - started)
             return result
 
         return call
@@ -44,6 +45,7 @@ def shares(weights, device=None):
     llama_cpp.llama_decode, llama_cpp.llama_get_logits = map(
         timed, (llama_cpp.llama_decode, llama_cpp.llama_get_logits)
     )
+    Attention.choose = timed(Attention.choose, -1)  # Python that llama.cpp calls
     model = loading.load_model(Files(weights), Placement(((device, 999),) if device else ()))
     vocabulary, shape = Vocabulary(model), Shape(4096, 32, 512, 32)
     load = protocol.Load(None, None, shape, {}, 0, None, False, True, [], None, 0, 0)

@@ -41,7 +41,7 @@ def _functions():
 
 
 class Texts:
-    def __init__(self, seed, characters_per_token=4.9):
+    def __init__(self, seed, characters_per_token=5.35):
         self._random = random.Random(seed)
         self._characters_per_token = characters_per_token
 
@@ -66,7 +66,7 @@ class Texts:
         return f"```python\n{source}\n```\n{task}"
 
     def passages(self, count):
-        return [self.document(self._random.randrange(20, 130)) for _ in range(count)]
+        return [self.document(self._random.randrange(20, 118)) for _ in range(count)]
 
 
 def loops(text):

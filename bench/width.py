@@ -11,7 +11,7 @@ from statistics import median
 
 from PIL import Image, ImageDraw
 
-from bench import step_share, synthetic, workloads
+from bench import step_share, synthetic, table, workloads
 from bench.contenders import LlamaServer, Pannier
 from bench.texts import Texts
 from tests.support import pretrained, tiny
@@ -30,8 +30,8 @@ SCHEMA = {
 
 
 class Lab:
-    def __init__(self, folder, llama_server, seed):
-        self.folder, self._llama_server, self._seed = folder, llama_server, seed
+    def __init__(self, folder, llama_server, seed, rounds):
+        self.folder, self._llama_server, self._seed, self._rounds = folder, llama_server, seed, rounds
         folder.mkdir()
 
     def texts(self, label="", **options):
@@ -45,51 +45,53 @@ class Lab:
             time.sleep(server.rest_s)
             yield server
 
-    def both(self, measure, *files):
-        """What `measure` finds for Pannier, then for llama-server."""
-        with self.pannier(*files) as server:
-            ours = measure(server)
+    def versus(self, measure, *files, **text_options):
+        """The two servers take turns at `measure`, with the same texts. Our median time, and that of the ratios."""
         folder = self.folder / f"peer {len(list(self.folder.iterdir()))}"
-        with LlamaServer("llama-server", folder, server.models, self._llama_server) as peer:
-            peer.chat("Hello.", 2)
-            return ours, measure(peer)
+        with self.pannier(*files) as ours, LlamaServer("llama-server", folder, ours.models, self._llama_server) as peer:
 
+            def workload(server, texts):
+                return measure(server, texts), []
 
-def versus(ours, theirs):
-    return f"{ours:.2f} s; llama-server {theirs / ours:.2f}x that"
+            workload.__name__ = self.folder.name
+            rounds = table.measure(workload, [ours, peer], lambda n: self.texts(n, **text_options), self._rounds)
+        seconds, ratios = table.row(rounds)
+        return f"{seconds:.2f} s; llama-server {ratios['llama-server']:.2f}x that"
 
 
 def longest_gap(lab):
     """Longest gap in a stream while a 4,000-token prompt arrives"""
 
-    def measure(server):
-        texts = lab.texts()
+    def measure(server, texts):
         with ThreadPoolExecutor() as pool:
             stream = pool.submit(server.chat, texts.story(), 300, logit_bias={"2": -100})
             time.sleep(0.5)
             server.chat(texts.document(4000), 1)
             return stream.result().longest_gap_s
 
-    return versus(*lab.both(measure))
+    return lab.versus(measure)
 
 
 def agent_loop(lab):
     """20-turn agent loop, on generated models"""
 
-    def measure(server):
-        texts, started, read = lab.texts(characters_per_token=1), time.perf_counter(), 0
+    shares = {}
+
+    def measure(server, texts):
+        started, read = time.perf_counter(), 0
         messages = [{"role": "user", "content": texts.document(1000)}]
         for _ in range(20):
             timing = server.chat(messages, 16)
             read += timing.usage["prompt_tokens"] - timing.usage["prompt_tokens_details"]["cached_tokens"]
             messages += [{"role": "assistant", "content": timing.text}, {"role": "user", "content": texts.document(40)}]
-        return time.perf_counter() - started, read / timing.usage["prompt_tokens"]
+        shares[server.name] = read / timing.usage["prompt_tokens"]
+        return time.perf_counter() - started
 
     findings = []
     for kind, arch in ("plain", "llama"), ("hybrid", "qwen35"), ("sliding-window", "gemma3"):
         path = tiny.write(arch, lab.folder, layers=12, width=512, feed_forward=1536, window=512, tensor_type="Q8_0")
-        (ours, read), (theirs, _) = lab.both(measure, path)
-        findings.append(f"{kind}: each token read {read:.2f} times, {versus(ours, theirs)}")
+        times = lab.versus(measure, path, characters_per_token=1)
+        findings.append(f"{kind}: each token read {shares['Pannier']:.2f} times, {times}")
     return "<br>".join(findings)
 
 
@@ -108,45 +110,49 @@ def schema(lab):
 
 def same_image(lab):
     """First token of a second question on the same image, SmolVLM-256M"""
-    picture, file = Image.new("RGB", (512, 384), "white"), io.BytesIO()
-    ImageDraw.Draw(picture).ellipse((150, 90, 350, 290), "red")
-    picture.save(file, "PNG")
-    image = {
-        "type": "image_url",
-        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
-    }
+    firsts = {}
 
-    def measure(server):
-        questions = "What shape is this?", "What colour is it?"
-        contents = [[image, {"type": "text", "text": question}] for question in questions]
-        return [server.chat([{"role": "user", "content": content}], 1).seconds for content in contents]
+    def measure(server, texts):
+        picture, file = Image.new("RGB", (512, 384), "white"), io.BytesIO()
+        ImageDraw.Draw(picture).ellipse((150, 90, 350, 290), "red")
+        ImageDraw.Draw(picture).text((10, 10), texts.document(5), "black")
+        picture.save(file, "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
-    (first, ours), (_, theirs) = lab.both(measure, *pretrained.smolvlm())
-    return f"{versus(ours, theirs)}; the first question took {first:.1f} s"
+        def ask(question):
+            content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+            return server.chat([{"role": "user", "content": content}], 1).seconds
+
+        firsts[server.name] = ask("What shape is this?")
+        return ask("What colour is it?")
+
+    return f"{lab.versus(measure, *pretrained.smolvlm())}; the first question took {firsts['Pannier']:.1f} s"
 
 
 def many_clients(lab):
     """64 unrelated chats at once, 96 tokens each"""
-    return versus(*lab.both(lambda server: workloads.eight_chats(server, lab.texts(), count=64)[0]))
+    return lab.versus(lambda server, texts: workloads.eight_chats(server, texts, count=64)[0])
 
 
 def huge_prompt(lab):
     """First token of a 30,000-token prompt, on a generated model"""
     path = tiny.write("llama", lab.folder, layers=4, width=256, feed_forward=1024, context=32768, tensor_type="Q8_0")
-    document = lab.texts(characters_per_token=1).document(30_000)
-    return versus(*lab.both(lambda server: server.chat(document, 1).seconds, path))
+    return lab.versus(
+        lambda server, texts: server.chat(texts.document(30_000), 1).seconds, path, characters_per_token=1
+    )
 
 
 def large_model(lab):
     """Generated 3B model at Q4_K_M"""
 
-    def measure(server):
-        texts = lab.texts(characters_per_token=1)
-        one = median(server.chat(texts.story(), 48).seconds for _ in range(3))
-        return one, workloads.together(server, [texts.story() for _ in range(8)], 24)[0]
+    def one(server, texts):
+        return server.chat(texts.story(), 48).seconds
 
-    ours, theirs = lab.both(measure, synthetic.write("3b", lab.folder))
-    return f"one answer: {versus(ours[0], theirs[0])}<br>eight at once: {versus(ours[1], theirs[1])}"
+    def eight(server, texts):
+        return workloads.together(server, [texts.story() for _ in range(8)], 24)[0]
+
+    path = synthetic.write("3b", lab.folder)
+    return f"one answer: {lab.versus(one, path)}<br>eight at once: {lab.versus(eight, path)}"
 
 
 def two_workers(lab):

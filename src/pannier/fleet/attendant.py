@@ -105,6 +105,7 @@ class Attendant:
         for channel in list(self._process.channels.values()):
             if channel.cells >= max(required_tokens, pool_tokens + 1):
                 reason = f"the prompt has {channel.cells} tokens but there is memory for {pool_tokens} now: {error}"
+                log.warning("A request of %s was ended: %s", self._resident.model.name, reason)
                 refusal = protocol.Refused.of(channel.id, DoesNotFitError(reason))
                 channel.put(Output([], "length") if channel.answering else refusal)
                 self._process.close(channel)
