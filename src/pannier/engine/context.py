@@ -19,11 +19,12 @@ from pannier.engine.products import Products
 from pannier.engine.ranking import Logits
 from pannier.engine.scheduler import Chunk
 from pannier.errors import RunnerError
-from pannier.planner.plan import HOST, Shape
+from pannier.planner.plan import HOST, MIB, Shape
 from pannier.planner.reserves import WORKSPACE_BYTES
 
 _WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _NO_MEMORY = -2
+LANE_WORKSPACE_BYTES = 6 * MIB  # the rest of an embedder's share goes to more lanes
 State = bytes | memoryview
 
 
@@ -36,6 +37,7 @@ class Context:
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self.threads = threads
         self._adapters = [_load_adapter(model, path) for path in adapters]
+        self._workspace_bytes = LANE_WORKSPACE_BYTES if loading.is_pooling(model) else WORKSPACE_BYTES
         self._open(shape)
 
     def sibling(self, shape: Shape) -> "Context":
@@ -60,7 +62,7 @@ class Context:
     def decode(self, chunks: list[Chunk]) -> Logits:
         """Run a batch. The rows, in the chunks' order, are llama.cpp's own until the next one."""
         outputs = self._batch.fill([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
-        with self._rewriting(self._batch.native.n_tokens):
+        with self.rewriting(self._batch.native.n_tokens):
             check(llama_cpp.llama_decode(self.pointer, self._batch.native))
         if not outputs:
             llama_cpp.llama_synchronize(self.pointer)
@@ -68,6 +70,13 @@ class Context:
         floats = ctypes.c_float * (outputs * self._vocabulary_size)
         rows = floats.from_address(ctypes.addressof(llama_cpp.llama_get_logits(self.pointer).contents))
         return np.ndarray((outputs, self._vocabulary_size), np.float32, rows)
+
+    def rewriting(self, tokens: int) -> AbstractContextManager[None]:
+        """For the time of one batch of this size, give the CPU quicker graphs with the same results."""
+        if not self._detour or tokens == 1:
+            return nullcontext()
+        small = tokens < TILED_TOKENS and self._memory
+        return self._detour.taken((self._attention if small else self.products).choose, self.threads)
 
     def copy(self, source: int, slot: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
@@ -92,20 +101,19 @@ class Context:
         if not llama_cpp.llama_state_seq_set_data_ext(self.pointer, _bytes(state), len(state), slot, flags):
             raise RunnerError("a saved part of the cache could not be loaded")
 
-    def _rewriting(self, tokens: int) -> AbstractContextManager[None]:
-        if not self._detour or tokens == 1:
-            return nullcontext()
-        return self._detour.taken((self._attention if tokens < TILED_TOKENS else self._products).choose, self.threads)
-
     def _open(self, shape: Shape) -> None:
         self.shape = shape
         self._batch = Batch(shape.batch_tokens)
-        self.pointer = loading.new_context(self.model, shape, self.threads)
+        with graphs.new_backends() as backends:
+            self.pointer = loading.new_context(self.model, shape, self.threads)
         self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
-        workspace = graphs.Workspace(WORKSPACE_BYTES)
-        self._attention, self._products = Attention(workspace), Products(workspace)
-        on_host = loading.allocated(self.pointer)[HOST][1]  # some of the cache is there, and so its layers
-        self._detour = graphs.Detour(graphs.cpu_backend(self.pointer)) if graphs.REWRITES_APPLY and on_host else None
+        workspace = graphs.Workspace(self._workspace_bytes)
+        self._attention, self.products = Attention(workspace), Products(workspace)
+        allocated = loading.allocated(self.pointer)
+        _, host_cache, _ = allocated[HOST]
+        self.on_host = set(allocated) == {HOST}
+        computes_there = self.on_host or host_cache
+        self._detour = graphs.Detour(backends[0]) if graphs.REWRITES_APPLY and computes_there else None
         if count := len(self._adapters):
             adapters = (ctypes.c_void_p * count)(*self._adapters)
             pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))

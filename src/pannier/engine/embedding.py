@@ -49,7 +49,7 @@ class Embedder:
         self._framing = _framing(model)
         self._lanes = Lanes(context, self._width)
         self._batch_tokens = min(llama_cpp.llama_n_ubatch(context.pointer), shape.max_outputs, shape.pool_tokens)
-        self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if self._lanes.on_host else self._batch_tokens
+        self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if context.on_host else self._batch_tokens
         can_continue = llama_cpp.llama_get_memory(context.pointer) and llama_cpp.llama_get_causal_attn(context.pointer)
         self._document_offset = token_types.document_offset(model) if self.ranks and not can_continue else None
         readable = shape.pool_tokens if can_continue else self._batch_tokens
@@ -77,6 +77,9 @@ class Embedder:
         self._backlog.remove(request_id)
         kept = ([span for span in spans if span.pick.request != request_id] for spans in self._alone)
         self._alone = [spans for spans in kept if spans]
+
+    def use_threads(self, count: int) -> None:
+        self._lanes.threads = count
 
     @property
     def busy(self) -> bool:

@@ -23,6 +23,7 @@ _ALIGNMENT = 64  # products take a third longer when rows straddle cache lines
 _CONTEXT_TENSORS = 256
 _FAILED = -1
 _COMPUTE_SLOT = 12
+_NewBackend = CFUNCTYPE(c_void_p, c_void_p, c_void_p)
 _Compute = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
@@ -53,9 +54,6 @@ _OPERATIONS["scale"] = _base("scale", c_void_p, c_void_p, c_float)
 _OPERATIONS["set_rows"] = _base("set_rows", *[c_void_p] * 4)
 _OPERATIONS["soft_max_ext"] = _base("soft_max_ext", c_void_p, c_void_p, c_void_p, c_float, c_float)
 _TENSOR_BYTES = _base("tensor_overhead")()
-_scheduler = ggml.function("llama", "_ZNK13llama_context9get_schedEv", c_void_p, c_void_p)
-_backend_count = ggml.function("ggml-base", "ggml_backend_sched_get_n_backends", c_int, c_void_p)
-_backend_at = _base("backend_sched_get_backend", c_void_p, c_int)
 _procedure = _base("backend_reg_get_proc_address", c_void_p, c_char_p)
 compute = ggml.function("ggml-base", "ggml_backend_graph_compute", c_int, c_void_p, c_void_p)
 
@@ -143,9 +141,22 @@ def new_backend(threads: int) -> int:
     return backend
 
 
-def cpu_backend(llama_context: int) -> int:
-    scheduler = _scheduler(llama_context)
-    return int(_backend_at(scheduler, _backend_count(scheduler) - 1))
+@contextmanager
+def new_backends() -> Iterator[list[int]]:
+    """Collect the CPU backends that llama.cpp makes meanwhile, which it hands out in no other way."""
+    device, backends = ggml.Device.from_address(ggml.device_by_type(ggml.CPU)), []
+    original = device.init_backend
+
+    def make(*arguments: int) -> int:
+        backends.append(_NewBackend(original)(*arguments))
+        return int(backends[-1])
+
+    callback = _NewBackend(make)
+    device.init_backend = ctypes.cast(callback, c_void_p).value
+    try:
+        yield backends
+    finally:
+        device.init_backend = original
 
 
 class Detour:

@@ -40,10 +40,7 @@ class Runner:
         self._preparing: set[int] = set()  # requests that are neither cancelled nor with the loop yet
         model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
         self._vocabulary = Vocabulary(model)
-        vision = None
-        if load.files.projector:
-            projector = loading.load_projector(load.files, model, load.placement, load.threads, self._progress)
-            vision = Vision(projector, load.placement.projector_device, model)
+        vision = Vision(model, load, self._progress) if load.files.projector else None
         self._context = Context(model, load.shape, load.threads, load.files.adapters)
         self._intake = Intake(self._vocabulary, vision)
         self._embedder = Embedder(self._context) if loading.is_pooling(model) else None
@@ -91,7 +88,7 @@ class Runner:
             case protocol.Full():
                 self._tasks.put(self._generator.make_do)
             case protocol.Threads(count):
-                self._tasks.put(partial(self._context.use_threads, count))
+                self._tasks.put(partial((self._embedder or self._context).use_threads, count))
             case protocol.Quit():
                 self._tasks.put(self._quit)
 

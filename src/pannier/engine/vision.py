@@ -2,29 +2,32 @@
 
 import ctypes
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import llama_cpp
 import numpy as np
 from llama_cpp import mtmd_cpp
 from numpy.typing import NDArray
 
-from pannier.engine import cells
+from pannier.engine import cells, graphs, loading
 from pannier.engine.context import Context, check
-from pannier.engine.loading import AllocationError
+from pannier.engine.protocol import Load
 from pannier.engine.scheduler import Chunk
 from pannier.engine.work import Image
 from pannier.errors import InvalidRequestError
+from pannier.planner.plan import HOST
 
 _REMEMBERED_BYTES = 128 << 20
 Parts = list[mtmd_cpp.mtmd_input_chunk_p]
 
 
 class Vision:
-    def __init__(self, projector: mtmd_cpp.mtmd_context_p, device_id: str, model: llama_cpp.llama_model_p) -> None:
-        self._projector = projector
-        self._device_id = device_id
+    def __init__(self, model: llama_cpp.llama_model_p, load: Load, progress: Callable[[float], None]) -> None:
+        with graphs.new_backends() as backends:
+            self._projector = loading.load_projector(load.files, model, load.placement, load.threads, progress)
+        self._device_id = load.placement.projector_device
+        self._detour = graphs.Detour(backends[0]) if graphs.REWRITES_APPLY and self._device_id == HOST else None
         self._width = llama_cpp.llama_model_n_embd_inp(model)
         self._encoded: OrderedDict[tuple[str, int], NDArray[np.float32]] = OrderedDict()
 
@@ -52,25 +55,28 @@ class Vision:
         name = chunk.request.owner, chunk.cells[0]
         with self._split(image, pixels=name not in self._encoded) as parts:
             part = list(filter(_is_tile, parts))[tile]
-            rows = self._encoded.pop(name) if name in self._encoded else self._encode(part)
+            rows = self._encoded.pop(name) if name in self._encoded else self._encode(part, context)
             self._remember(name, rows)
-            status = mtmd_cpp.mtmd_helper_decode_image_chunk(
-                self._projector,
-                context.pointer,
-                part,
-                rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
-                chunk.position,
-                chunk.sequence.slot,
-                context.shape.batch_tokens,
-                ctypes.byref(llama_cpp.llama_pos()),
-                ctypes.cast(0, mtmd_cpp.mtmd_helper_post_decode_callback),
-                ctypes.c_void_p(),
-            )
+            with context.rewriting(len(chunk.cells)):
+                status = mtmd_cpp.mtmd_helper_decode_image_chunk(
+                    self._projector,
+                    context.pointer,
+                    part,
+                    rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+                    chunk.position,
+                    chunk.sequence.slot,
+                    context.shape.batch_tokens,
+                    ctypes.byref(llama_cpp.llama_pos()),
+                    ctypes.cast(0, mtmd_cpp.mtmd_helper_post_decode_callback),
+                    ctypes.c_void_p(),
+                )
         check(status)
 
-    def _encode(self, part: mtmd_cpp.mtmd_input_chunk_p) -> NDArray[np.float32]:
-        if mtmd_cpp.mtmd_encode_chunk(self._projector, part):
-            raise AllocationError(self._device_id)
+    def _encode(self, part: mtmd_cpp.mtmd_input_chunk_p, context: Context) -> NDArray[np.float32]:
+        with self._detour.taken(context.products.choose, context.threads) if self._detour else nullcontext():
+            failed = mtmd_cpp.mtmd_encode_chunk(self._projector, part)
+        if failed:
+            raise loading.AllocationError(self._device_id)
         size = mtmd_cpp.mtmd_input_chunk_get_n_tokens(part) * self._width
         return np.ctypeslib.as_array(mtmd_cpp.mtmd_get_output_embd(self._projector), (size,)).copy()
 
