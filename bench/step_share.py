@@ -8,6 +8,7 @@ import time
 from pannier.devices.cores import thread_count
 from pannier.devices.environment import PROCESS_ENVIRONMENT
 from pannier.planner.plan import Files, Placement, Shape
+from pannier.planner.reserves import WORKSPACE_BYTES
 
 STEPS = 100
 
@@ -51,7 +52,7 @@ def shares(weights, device=None):
     load = protocol.Load(None, None, shape, {}, 0, None, False, True, [], None, 0, 0)
     intake = Intake(vocabulary, None)
     link = Link(None, os.fdopen(os.open(os.devnull, os.O_WRONLY), "wb"))
-    generator = Generator(Context(model, shape, thread_count(), []), None, link, load)
+    generator = Generator(Context(model, shape, thread_count(), [], 0 if device else WORKSPACE_BYTES), None, link, load)
     for streams in 1, 16:
         for number in range(streams):
             prompt = Prompt(vocabulary.tokenize(f"Story {streams}.{number}: Once upon a time"))

@@ -26,7 +26,7 @@ def load():
         shape = Shape(pool_tokens=512, slots=8, batch_tokens=batch_tokens, max_outputs=batch_tokens)
         model = loading.load_model(Files(str(path)), Placement())
         stack.callback(llama_cpp.llama_model_free, model)
-        context = Context(model, shape, threads, [])
+        context = Context(model, shape, threads, [], 64 << 20)
         stack.callback(llama_cpp.llama_free, context.pointer)
         return Embedder(context)
 

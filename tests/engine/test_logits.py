@@ -34,7 +34,7 @@ class Engine:
     def __init__(self, path, shape, shelf=None):
         self.path, self.shelf = path, {} if shelf is None else shelf
         self.model = loading.load_model(Files(str(path)), Placement())
-        self.context = Context(self.model, shape, 1, [])
+        self.context = Context(self.model, shape, 1, [], 64 << 20)
         snapshots = [snapshot for snapshot, _ in self.shelf.values()]
         load = protocol.Load(None, None, shape, {}, 1, None, False, True, snapshots, None, 1 << 30, 1 << 30)
         self.generator = Generator(self.context, None, self, load)

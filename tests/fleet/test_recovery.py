@@ -136,7 +136,7 @@ def test_prompt_too_long_for_the_device_has_the_model_placed_again_under_a_runni
 
 def test_requests_that_outgrow_what_a_pinned_model_leaves_end_alone_and_with_the_numbers(serve, tmp_path, weights):
     (tmp_path / "models.toml").write_text("[m]\npinned = true\n")
-    server = serve(PANNIER_RAM="296MiB", PANNIER_MODEL_SETTINGS=tmp_path / "models.toml")
+    server = serve(PANNIER_RAM="324MiB", PANNIER_MODEL_SETTINGS=tmp_path / "models.toml")
     server.add("long", tiny.write("llama", tmp_path, context=32768))
     generate(server, "long").raise_for_status()
     generate(server, "m").raise_for_status()

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from pannier.errors import InvalidRequestError
-from pannier.planner import search
+from pannier.planner import reserves, search
 from pannier.planner.costs import Projector
 from pannier.planner.fitting import Fitter, grown
 from pannier.planner.plan import HOST, MIB, Wishes, describe
@@ -181,6 +181,16 @@ def test_model_that_cannot_fit_is_refused_with_the_numbers():
 
     assert not found.fits and describe(found)["context"] == 0
     assert "needs 2.3 GiB" in found.reasons[0] and "1 GiB on a, 1 GiB on CPU" in found.reasons[0]
+
+
+def test_workspace_comes_only_out_of_what_the_host_has_left():
+    roomy = plan(MadeUp())
+    needed = roomy.shares[-1].total - roomy.workspace_bytes
+    tight = plan(MadeUp(), ram=(needed + 1024) / GIB)
+
+    assert roomy.workspace_bytes == reserves.WORKSPACE_BYTES
+    assert (tight.fits, tight.shape, tight.workspace_bytes) == (True, roomy.shape, 1024)
+    assert plan(MadeUp(), card("a", 24)).workspace_bytes == 0
 
 
 def test_pool_grows_into_what_is_free_now_and_a_leased_worker_counts_as_it_was():

@@ -20,7 +20,6 @@ from pannier.engine.ranking import Logits
 from pannier.engine.scheduler import Chunk
 from pannier.errors import RunnerError
 from pannier.planner.plan import HOST, MIB, Shape
-from pannier.planner.reserves import WORKSPACE_BYTES
 
 _WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _NO_MEMORY = -2
@@ -29,15 +28,17 @@ State = bytes | memoryview
 
 
 class Context:
-    def __init__(self, model: llama_cpp.llama_model_p, shape: Shape, threads: int, adapters: Sequence[str]) -> None:
+    def __init__(
+        self, model: llama_cpp.llama_model_p, shape: Shape, threads: int, adapters: Sequence[str], workspace_bytes: int
+    ) -> None:
         self.model = model
         self.window = llama_cpp.llama_model_n_swa(model)
         self.recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         self.can_rewind = not (self.recurrent or self.window)
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self.threads = threads
+        self.workspace_bytes = workspace_bytes  # a change holds from the next resize
         self._adapters = [_load_adapter(model, path) for path in adapters]
-        self._workspace_bytes = LANE_WORKSPACE_BYTES if loading.is_pooling(model) else WORKSPACE_BYTES
         self._open(shape)
 
     def sibling(self, shape: Shape) -> "Context":
@@ -107,13 +108,11 @@ class Context:
         with graphs.new_backends() as backends:
             self.pointer = loading.new_context(self.model, shape, self.threads)
         self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
-        workspace = graphs.Workspace(self._workspace_bytes)
+        self.on_host = set(loading.allocated(self.pointer)) == {HOST}
+        size = self.workspace_bytes
+        workspace = graphs.Workspace(min(size, LANE_WORKSPACE_BYTES) if loading.is_pooling(self.model) else size)
         self._attention, self.products = Attention(workspace), Products(workspace)
-        allocated = loading.allocated(self.pointer)
-        _, host_cache, _ = allocated[HOST]
-        self.on_host = set(allocated) == {HOST}
-        computes_there = self.on_host or host_cache
-        self._detour = graphs.Detour(backends[0]) if graphs.REWRITES_APPLY and computes_there else None
+        self._detour = graphs.Detour(backends[0]) if graphs.REWRITES_APPLY and size else None
         if count := len(self._adapters):
             adapters = (ctypes.c_void_p * count)(*self._adapters)
             pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))

@@ -15,7 +15,6 @@ from pannier.engine import loading
 from pannier.engine.batch import Batch, Run
 from pannier.engine.context import LANE_WORKSPACE_BYTES, Context, check
 from pannier.planner.plan import HOST
-from pannier.planner.reserves import WORKSPACE_BYTES
 
 Rows = NDArray[np.float32]
 
@@ -60,7 +59,7 @@ class Lanes:
             sibling = context.sibling(small)
             _, cache, compute = loading.allocated(sibling.pointer)[HOST]
             spent += cache + compute + 4 * width * tokens + LANE_WORKSPACE_BYTES
-            if spent > WORKSPACE_BYTES:
+            if spent > context.workspace_bytes:
                 llama_cpp.llama_free(sibling.pointer)
                 break
             self._idle.append(Lane(sibling, width))

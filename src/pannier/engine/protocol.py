@@ -71,6 +71,7 @@ class Load(Message):
     coming: str | None  # the one of those that is sent unasked, while the model loads
     snapshot_bytes: int  # the largest snapshot that the server would keep
     checkpoint_bytes: int
+    workspace_bytes: int = 0
 
 
 class Generate(Message):
@@ -102,6 +103,7 @@ class Cancel(Message):
 
 class Resize(Message):
     shape: Shape
+    workspace_bytes: int
 
 
 class Full(Message):

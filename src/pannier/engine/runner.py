@@ -41,7 +41,7 @@ class Runner:
         model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
         self._vocabulary = Vocabulary(model)
         vision = Vision(model, load, self._progress) if load.files.projector else None
-        self._context = Context(model, load.shape, load.threads, load.files.adapters)
+        self._context = Context(model, load.shape, load.threads, load.files.adapters, load.workspace_bytes)
         self._intake = Intake(self._vocabulary, vision)
         self._embedder = Embedder(self._context) if loading.is_pooling(model) else None
         self._generator = Generator(self._context, vision, link, load)
@@ -148,6 +148,7 @@ class Runner:
         return embedder.busy
 
     def _resize(self, command: protocol.Resize) -> None:
+        self._context.workspace_bytes = command.workspace_bytes
         self._generator.resize(command.shape)
         self._report_ready()
 

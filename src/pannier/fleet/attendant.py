@@ -82,7 +82,7 @@ class Attendant:
             runner.plan, runner.resizing = plan, True
             self._snapshots.shrink()
             self._process.expect_report()
-            self._process.send(protocol.Resize(plan.shape))
+            self._process.send(protocol.Resize(plan.shape, plan.workspace_bytes))
             log.info("Growing the pool of %s to %d tokens.", resident.model.name, plan.shape.pool_tokens)
             return True
         if need.required_tokens <= runner.plan.shape.pool_tokens:

@@ -143,6 +143,7 @@ class Loader:
                 latest.id if latest else None,
                 self.budget.largest_snapshot(),
                 self.budget.checkpoints(),
+                plan.workspace_bytes,
             )
         )
         if latest:

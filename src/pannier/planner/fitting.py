@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from pannier.planner import shapes
+from pannier.planner import reserves, shapes
 from pannier.planner.costs import Costs, Usage
 from pannier.planner.plan import HOST, Device, Placement, Plan, Shape, Share
 
@@ -19,7 +19,7 @@ class Fitter:
     devices: Sequence[Device]
 
     def check(self, placement: Placement, shape: Shape) -> Plan:
-        """The plan for exactly this, by a dry run. Its context is only its pool, until `with_context`."""
+        """The plan for exactly this, by a dry run. Its context is only its pool, until `completed`."""
         usage = self.costs.measure(placement, shape)
         used = (*placement.device_ids, HOST)
         shares = tuple(
@@ -39,7 +39,14 @@ class Fitter:
         spare[HOST] -= sum(share.total for share in shares if share.id in shared)
         return spare
 
-    def with_context(self, plan: Plan) -> Plan:
+    def completed(self, plan: Plan) -> Plan:
+        """A plan that fits, with its largest context, and a workspace out of what is left."""
+        *others, host = plan.shares
+        size = reserves.workspace(host, self.spare(plan.shares)[HOST])
+        shares = *others, replace(host, reserve=host.reserve + size)
+        return replace(self._with_context(plan), shares=shares, workspace_bytes=size)
+
+    def _with_context(self, plan: Plan) -> Plan:
         """Find the largest pool for a plan that fits, from dry runs at powers of two."""
         traits, pool = self.costs.traits, plan.shape.pool_tokens
         limit = max(shapes.padded(traits.trained_tokens), shapes.first_pool_limit(traits))
@@ -90,7 +97,7 @@ def grown(costs: Costs, plan: Plan, devices: Sequence[Device], pool_tokens: int)
     shared = sum(share.total for share in plan.shares if known[share.id].shares_host)
     fitter = Fitter(costs, [_without(known[share.id], share, shared) for share in plan.shares])
     larger = fitter.check(plan.placement, replace(plan.shape, pool_tokens=shapes.padded(pool_tokens)))
-    return replace(fitter.with_context(larger), reasons=plan.reasons) if larger.fits else None
+    return replace(fitter.completed(larger), reasons=plan.reasons) if larger.fits else None
 
 
 def _without(device: Device, share: Share, shared_bytes: int) -> Device:

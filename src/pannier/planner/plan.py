@@ -115,6 +115,7 @@ class Plan(Struct, frozen=True):
     shares: tuple[Share, ...]  # the host last
     reasons: tuple[str, ...] = ()
     trained_tokens: int = 0
+    workspace_bytes: int = 0  # a part of the host's reserve
 
 
 class Files(Struct, frozen=True):

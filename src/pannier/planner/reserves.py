@@ -9,7 +9,6 @@ FIRST_TIME_GPU_BYTES = 832 * MIB
 REHEARSAL_MARGIN_BYTES = 64 * MIB
 # The runner's interpreter, libraries and vocabulary.
 RUNNER_BYTES = 128 * MIB
-# What a runner may use to be quicker on the CPU: for attention over small batches, or for an embedder's lanes.
 WORKSPACE_BYTES = 64 * MIB
 # A dry run makes a context on a card, and is left to a stand-in if that would crowd whatever runs there.
 DRY_RUN_BYTES = 2 * FIRST_TIME_GPU_BYTES
@@ -18,10 +17,15 @@ DRY_RUN_BYTES = 2 * FIRST_TIME_GPU_BYTES
 def reserve(device: Device, driver_bytes: int | None, overhead_bytes: int) -> int:
     """The reserve, given what this model's rehearsals there have shown and what the operator wants left free."""
     if device.kind == "host":
-        return RUNNER_BYTES + WORKSPACE_BYTES
+        return RUNNER_BYTES
     if device.kind == "worker":  # it keeps its own driver's share back from what it reports
         return overhead_bytes
     return overhead_bytes + (FIRST_TIME_GPU_BYTES if driver_bytes is None else driver_bytes + REHEARSAL_MARGIN_BYTES)
+
+
+def workspace(host: Share, spare_bytes: int) -> int:
+    """What a runner may use to be quicker on the CPU, for rewritten graphs and lanes. Nothing is given up for it."""
+    return min(WORKSPACE_BYTES, 2 * host.weights, spare_bytes) if host.layers else 0
 
 
 def driver_bytes(share: Share, held: int | None, free_before: int | None, free_now: int | None) -> int | None:

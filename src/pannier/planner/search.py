@@ -21,7 +21,7 @@ def plan(costs: Costs, devices: Sequence[Device], wishes: Wishes, min_tokens: in
     search = _Search(costs, devices, wishes, min_tokens)
     found = search.best()
     if found.fits:
-        found = search.fitter.with_context(search.with_rollback(found))
+        found = search.fitter.completed(search.with_rollback(found))
     return replace(found, reasons=reasons.explain(found, search.fitter, wishes))
 
 
