@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from statistics import median
 
 from PIL import Image, ImageDraw
@@ -158,12 +159,15 @@ def large_model(lab):
 def two_workers(lab):
     """Time of one answer over two workers, over that on one"""
 
-    def measure(*workers):
-        with lab.pannier(PANNIER_WORKERS=",".join(w.address for w in workers), OLLAMA_SCHED_SPREAD=1) as server:
-            return median(workloads.one_answer(server, lab.texts(n))[0] for n in range(3))
+    def server(*workers):
+        return lab.pannier(PANNIER_WORKERS=",".join(worker.address for worker in workers), OLLAMA_SCHED_SPREAD=1)
 
-    with Worker("1GiB") as first, Worker("1GiB") as second:
-        return f"{measure(first, second) / measure(first):.2f}x"
+    def ratio(texts):
+        return workloads.one_answer(split, texts())[0] / workloads.one_answer(whole, texts())[0]
+
+    workers = Worker("1GiB"), Worker("1GiB"), Worker("1GiB")
+    with workers[0], workers[1], workers[2], server(*workers[:2]) as split, server(workers[2]) as whole:
+        return f"{median(ratio(partial(lab.texts, n)) for n in range(7)):.2f}x"
 
 
 def interfaces(lab):
