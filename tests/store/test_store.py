@@ -91,7 +91,37 @@ def test_no_blob_is_removed_while_a_folder_of_manifests_is_out_of_reach(store, w
     assert model.weights.exists()
 
 
-def test_tidy_removes_old_orphans_and_keeps_everything_else(store, weights):
+def test_model_that_only_a_new_ollama_names_keeps_its_blobs(store, weights):
+    model = make(store, "a", weights)
+    own = store.blobs.add_bytes(model.manifest_bytes, "")
+    link = store.root / "manifests-v2/ollama.com/library/mine/latest"
+    link.parent.mkdir(parents=True)
+    link.symlink_to(f"../../../../blobs/{store.blobs.path(own.digest).name}")
+    before = blob_names(store)
+    for name in before:
+        os.utime(store.blobs.folder / name, (0, 0))
+
+    store.delete("a")
+    store.tidy()
+
+    assert blob_names(store) == before
+
+
+@pytest.mark.parametrize(
+    ("stray", "is_kept"),
+    [("manifests-v3/a", True), ("index.db", True), (".DS_Store", False), ("lost+found/1", False), ("a.gguf", False)],
+)
+def test_blobs_are_freed_only_if_the_whole_store_is_understood(store, weights, stray, is_kept):
+    model = make(store, "a", weights)
+    (store.root / stray).parent.mkdir(exist_ok=True)
+    (store.root / stray).touch()
+
+    store.delete("a")
+
+    assert model.weights.exists() == is_kept
+
+
+def test_tidy_removes_only_what_pannier_left_half_written(store, weights):
     model = make(store, "a", weights)
     old, young = (store.blobs.path(store.blobs.add_bytes(data, "").digest) for data in (b"old", b"young"))
     foreign = store.blobs.folder / f"sha256-{'0' * 64}-partial"
@@ -108,8 +138,8 @@ def test_tidy_removes_old_orphans_and_keeps_everything_else(store, weights):
         store.tidy()
         assert in_use.exists()
 
-    assert [path for path in (old, dead, abandoned) if path.exists()] == []
-    assert all(path.exists() for path in (young, foreign, model.weights, resumable))
+    assert [path for path in (dead, abandoned) if path.exists()] == []
+    assert all(path.exists() for path in (old, young, foreign, model.weights, resumable))
 
 
 @pytest.mark.parametrize("digest", ["sha256:../../etc/passwd", "sha256:" + "0" * 64 + "\n", "md5:" + "0" * 64, ""])

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,14 +9,12 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from pannier.errors import InvalidRequestError, NotFoundError, PannierError
-from pannier.store import disk, layouts
+from pannier.errors import NotFoundError, PannierError
+from pannier.store import disk, layouts, references
 from pannier.store.blobs import Blobs
 from pannier.store.manifest import digest_hex, parse_manifest
 from pannier.store.model import DamagedError, StoredModel
 from pannier.store.names import Name, parse_name
-
-ORPHAN_GRACE_S = 3600  # an upload has this long to be used by a create
 
 log = logging.getLogger(__name__)
 
@@ -85,22 +82,10 @@ class Store:
             self._remove_unused(used or ())
 
     def tidy(self) -> None:
-        """Remove what interrupted writes left behind, and old blobs that no model uses. For start-up."""
+        """Remove what Pannier's interrupted writes left behind, and never a blob. For start-up."""
         layouts.sweep(self.blobs.folder, self.cache_dir)
-        if not os.access(self.blobs.folder, os.W_OK):
-            return
-        self.blobs.sweep()
-        # Without the folder of manifests (a disk that is not mounted, say) every blob would look unused.
-        if self._keep_unused or not self._manifests.is_dir():
-            return
-        old = []
-        for path in self.blobs.folder.iterdir():
-            with suppress(InvalidRequestError, OSError):
-                if time.time() - path.stat().st_mtime > ORPHAN_GRACE_S:
-                    old.append(digest_hex(path.name))
-        if self._unused(old):
-            with suppress(disk.DiskError), self._locked():
-                self._remove_unused(old)
+        if os.access(self.blobs.folder, os.W_OK):
+            self.blobs.sweep()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -116,14 +101,13 @@ class Store:
             layouts.forget(f"sha256:{digits}", self.cache_dir)
 
     def _unused(self, candidates: Iterable[str]) -> set[str]:
-        unused = set(candidates)
-        for name in self._names(strict=True) if unused else ():
-            used = _blobs_of(self._path(name))
-            if used is None:
-                log.warning("Keeping unused blobs: the manifest of %r cannot be read and may need them.", str(name))
-                return set()
-            unused -= used
-        return unused
+        if not (unused := set(candidates)):
+            return unused
+        found = references.survey(self.root, self.cache_dir)
+        if found.doubts:
+            log.warning("Keeping blobs that may still be needed: %s.", found.doubts[0])
+            return set()
+        return unused - found.needed
 
     def _path(self, name: Name) -> Path:
         return self._manifests.joinpath(*name)
@@ -156,15 +140,14 @@ class Store:
             paths = sorted(alike, key=lambda path: (path != name[: len(path)], path)) or [(*paths[0], part)]
         return Name(*paths[0])
 
-    def _names(self, *, strict: bool = False) -> list[Name]:
-        """Every file at a manifest's depth. If `strict`, so is a folder that cannot be listed."""
+    def _names(self) -> list[Name]:
+        """Every file at a manifest's depth."""
         level: list[tuple[str, ...]] = [()]
         for _ in Name._fields:
-            unlisted = ["?"] if strict else []
             level = [
                 (*parts, entry)
                 for parts in level
-                for entry in _entries(os.sep.join((str(self._manifests), *parts)), unlisted)  # noqa: PTH118 (faster)
+                for entry in _entries(os.sep.join((str(self._manifests), *parts)))  # noqa: PTH118 (faster)
             ]
         return [Name(*parts) for parts in level]
 
@@ -175,13 +158,11 @@ def _respelled(name: Name, others: list[Name]) -> Name:
     return Name(*(known.get((role, part.lower()), part) for role, part in enumerate(name)))
 
 
-def _entries(folder: Path | str, if_unreadable: Iterable[str] = ()) -> list[str]:
+def _entries(folder: Path | str) -> list[str]:
     try:
         return [entry for entry in os.listdir(folder) if not entry.startswith(".")]  # noqa: PTH208 (faster)
-    except NotADirectoryError:
-        return []
     except OSError:
-        return list(if_unreadable)
+        return []
 
 
 def _blobs_of(manifest_path: Path) -> set[str] | None:
