@@ -7,7 +7,7 @@ import time
 
 from pannier.devices.cores import thread_count
 from pannier.devices.environment import PROCESS_ENVIRONMENT
-from pannier.planner.plan import Files, Placement, Shape
+from pannier.planner.plan import ContextShape, Files, Placement
 from pannier.planner.reserves import WORKSPACE_BYTES
 
 STEPS = 100
@@ -23,14 +23,15 @@ def shares(weights, device=None):
     """The real loop, with sampling, drafting and the writing of its messages, and a clock around llama.cpp's part."""
     import llama_cpp
 
-    from pannier.engine import loading, protocol
-    from pannier.engine.attention import Attention
-    from pannier.engine.context import Context
-    from pannier.engine.generator import Generator
-    from pannier.engine.intake import Intake
-    from pannier.engine.link import Link
-    from pannier.engine.vocabulary import Vocabulary
-    from pannier.engine.work import Job, Prompt, Sampling
+    from pannier.engine.generate.generator import Generator
+    from pannier.engine.generate.inputs import Inputs
+    from pannier.engine.ipc import protocol
+    from pannier.engine.ipc.pipe import Pipe
+    from pannier.engine.ipc.work import Job, Prompt, Sampling
+    from pannier.engine.llama import loading
+    from pannier.engine.llama.attention import Attention
+    from pannier.engine.llama.context import Context
+    from pannier.engine.llama.vocabulary import Vocabulary
 
     native = [0.0]
 
@@ -48,11 +49,11 @@ def shares(weights, device=None):
     )
     Attention.choose = timed(Attention.choose, -1)  # Python that llama.cpp calls
     model = loading.load_model(Files(weights), Placement(((device, 999),) if device else ()))
-    vocabulary, shape = Vocabulary(model), Shape(4096, 32, 512, 32)
+    vocabulary, shape = Vocabulary(model), ContextShape(4096, 32, 512, 32)
     load = protocol.Load(None, None, shape, {}, 0, None, False, True, [], None, 0, 0)
-    intake = Intake(vocabulary, None)
-    link = Link(None, os.fdopen(os.open(os.devnull, os.O_WRONLY), "wb"))
-    generator = Generator(Context(model, shape, thread_count(), [], 0 if device else WORKSPACE_BYTES), None, link, load)
+    intake = Inputs(vocabulary, None)
+    pipe = Pipe(None, os.fdopen(os.open(os.devnull, os.O_WRONLY), "wb"))
+    generator = Generator(Context(model, shape, thread_count(), [], 0 if device else WORKSPACE_BYTES), None, pipe, load)
     for streams in 1, 16:
         for number in range(streams):
             prompt = Prompt(vocabulary.tokenize(f"Story {streams}.{number}: Once upon a time"))

@@ -5,7 +5,7 @@ import pytest
 from pannier.chat import jobs
 from pannier.errors import InvalidRequestError
 from pannier.options import RULES, Options, check, parse, resolve
-from pannier.planner.plan import Wishes
+from pannier.planner.plan import LoadOptions
 
 NUMBERS = [name for name, rule in RULES.items() if rule.type in (int, float)]
 
@@ -59,5 +59,7 @@ def test_seed_is_random_only_when_left_open():
 
 
 def test_only_what_the_request_sets_is_wished_of_the_planner():
-    assert jobs.wishes(Options()) == Wishes()
-    assert jobs.wishes(Options(num_gpu=0, main_gpu=0, num_thread=2)) == Wishes(gpu_layers=0, main_gpu=0, threads=2)
+    assert jobs.load_options(Options()) == LoadOptions()
+    assert jobs.load_options(Options(num_gpu=0, main_gpu=0, num_thread=2)) == LoadOptions(
+        gpu_layers=0, main_gpu=0, threads=2
+    )

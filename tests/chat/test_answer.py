@@ -5,7 +5,7 @@ from pannier.chat.answer import Answer
 from pannier.chat.output.formats import PLAIN, choose
 from pannier.chat.output.parser import Parser
 from pannier.chat.stops import Stops
-from pannier.engine.work import Token
+from pannier.engine.ipc.work import Token
 from tests.support.conversations import WEATHER
 
 

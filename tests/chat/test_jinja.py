@@ -134,14 +134,14 @@ def test_template_that_wants_parts_gets_images_in_place_without_its_own_marker()
     source = EACH % ("User:{{ '' if m.content[0].type == 'image' else ' ' }}" + part)
     messages, files = conversation.lift_images([Message("user", "a <image> [img] b", images=(b"1", b"2"))])
 
-    parts, _ = rendering.parts(rendering.Draft(render(source, *messages)), files)
+    parts, _ = rendering.parts(rendering.Rendered(render(source, *messages)), files)
 
     assert parts == ["User:", b"2", "a <image> ", b"1", " b"]
 
 
 def qwen_draft(*messages, **fields):
     chat = Conversation(messages, think=True, **fields)
-    return rendering.draft(template(builtin("qwen3.5").text), chat, with_marks=True)
+    return rendering.render(template(builtin("qwen3.5").text), chat, with_marks=True)
 
 
 def test_final_assistant_message_is_left_open_with_its_trailing_space():

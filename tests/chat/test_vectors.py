@@ -4,7 +4,7 @@ from array import array
 import pytest
 
 from pannier.chat import vectors
-from pannier.engine.work import Vectors
+from pannier.engine.ipc.work import Vectors
 from pannier.errors import RunnerError
 
 

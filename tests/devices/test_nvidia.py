@@ -10,7 +10,7 @@ from pannier.devices import children, cuda_cards, nvidia
 from pannier.devices.environment import runner_environment
 from pannier.fleet.placing import Placer
 from pannier.planner import reserves
-from pannier.planner.plan import HOST, MIB, Files, Placement, Wishes
+from pannier.planner.plan import HOST, MIB, Files, LoadOptions, Placement
 from pannier.settings import Settings
 from tests.support import tiny
 
@@ -83,10 +83,10 @@ def test_cards_are_known_by_uuid_and_an_instance_by_its_mig_name(nvml):
 
 def test_of_three_cards_the_one_whose_probe_fails_is_not_used(nvml, files, tmp_path):
     placer = Placer(Settings(cache_dir=tmp_path))
-    assert placer.plan(files, placer.probe(), Wishes(), 0).placement.device_ids == (CARDS[0],)
+    assert placer.plan(files, placer.probe(), LoadOptions(), 0).placement.device_ids == (CARDS[0],)
 
     nvml.free[CARDS[0]] = None
-    plan = placer.plan(files, placer.probe(), Wishes(spread=True), 0)
+    plan = placer.plan(files, placer.probe(), LoadOptions(spread=True), 0)
 
     assert plan.fits and set(plan.placement.device_ids) == set(CARDS[1:])
     assert plan.reasons[0].startswith("CUDA0 is not used: NVML cannot read its memory")
@@ -98,7 +98,7 @@ def test_rehearsal_replaces_the_first_time_reserve_and_is_not_repeated(nvml, fil
     settings = Settings(cache_dir=tmp_path, gpu_overhead_bytes=MIB)
     placer = Placer(settings)
     devices = placer.probe()
-    first = placer.plan(files, devices, Wishes(), 0)
+    first = placer.plan(files, devices, LoadOptions(), 0)
     share = first.shares[0]
     assert placer.needs_rehearsal(files, first) and share.reserve == reserves.FIRST_TIME_GPU_BYTES + MIB
 
@@ -106,7 +106,7 @@ def test_rehearsal_replaces_the_first_time_reserve_and_is_not_repeated(nvml, fil
     nvml.free[share.id] -= held
     nvml.processes = [] if in_a_container else [SimpleNamespace(pid=42, usedGpuMemory=held)]
     placer.remember_rehearsal(files, first, 42)
-    second = Placer(settings).plan(files, devices, Wishes(devices=(share.id,)), 0)
+    second = Placer(settings).plan(files, devices, LoadOptions(devices=(share.id,)), 0)
 
     assert second.shares[0].reserve == 301 * MIB + reserves.REHEARSAL_MARGIN_BYTES
     assert not Placer(settings).needs_rehearsal(files, second)
@@ -127,5 +127,5 @@ def test_build_without_gpu_backends_starts_no_probe(monkeypatch):
 
 
 def test_probe_of_other_backends_answers_and_one_that_fails_gives_nothing():
-    assert children.list_devices("pannier.engine.probing") is not None
+    assert children.list_devices("pannier.engine.programs.probe") is not None
     assert children.list_devices("pannier.absent") is None

@@ -7,10 +7,10 @@ from ctypes import c_float, c_void_p
 import numpy as np
 import pytest
 
-from pannier.engine import ggml, graphs
-from pannier.engine.attention import Attention
-from pannier.engine.folding import fold
-from pannier.engine.graphs import F16, F32, I32, Workspace, compute
+from pannier.engine.llama import ggml, graphs
+from pannier.engine.llama.attention import Attention
+from pannier.engine.llama.folding import fold
+from pannier.engine.llama.graphs import F16, F32, I32, Workspace, compute
 
 POOL = 1024
 flash_attention = ggml.function("ggml-base", "ggml_flash_attn_ext_rows", c_void_p, *[c_void_p] * 6, *[c_float] * 3)

@@ -2,7 +2,7 @@ import weakref
 
 import numpy as np
 
-from pannier.engine.batch import Batch
+from pannier.engine.llama.batch import Batch
 
 
 def test_embeddings_outlive_the_caller_that_made_them():

@@ -2,17 +2,17 @@ import random
 
 import pytest
 
-from pannier.engine.drafting import Drafter, draft_lengths, first_rates
-from pannier.engine.pacing import Pace
+from pannier.engine.generate.speculation import Drafter, draft_lengths, first_rates
+from pannier.engine.schedule.step_costs import StepCosts
 
 CPU_MS = {1: 10, 2: 19, 3: 23, 4: 25, 8: 32, 16: 47}
 
 
 def paced(milliseconds):
-    pace = Pace()
+    pace = StepCosts()
     for size, cost in milliseconds.items():
-        pace.record_answers(size, cost / 1000, drafted=size > 1)
-    return pace.answer_cost
+        pace.record_decode(size, cost / 1000, drafted=size > 1)
+    return pace.decode_cost
 
 
 def test_guess_continues_the_longest_match_rather_than_the_latest():
@@ -64,11 +64,11 @@ def test_same_guess_pays_on_a_gpu_but_not_on_a_cpu():
 
 
 def test_old_timing_of_a_larger_batch_does_not_look_cheap_once_the_cache_is_deeper():
-    pace = Pace()
+    pace = StepCosts()
     for size, seconds in [(1, 0.010), (4, 0.025), *[(1, 0.030)] * 30]:
-        pace.record_answers(size, seconds, drafted=size > 1)
+        pace.record_decode(size, seconds, drafted=size > 1)
 
-    assert pace.answer_cost(4) / pace.answer_cost(1) == pytest.approx(2.5)
+    assert pace.decode_cost(4) / pace.decode_cost(1) == pytest.approx(2.5)
 
 
 def test_room_in_a_batch_goes_to_the_surest_guesses():
@@ -78,7 +78,7 @@ def test_room_in_a_batch_goes_to_the_surest_guesses():
 
 
 def test_prompts_are_read_in_smaller_chunks_while_answers_run():
-    pace = Pace()
-    pace.record_prompt(500, 1.0)
+    pace = StepCosts()
+    pace.record_prefill(500, 1.0)
 
-    assert (pace.prompt_budget(streams_waiting=True), pace.prompt_budget(streams_waiting=False)) == (192, 1472)
+    assert (pace.prefill_budget(streams_waiting=True), pace.prefill_budget(streams_waiting=False)) == (192, 1472)

@@ -6,14 +6,14 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from pannier.engine import loading, products
-from pannier.engine.context import Context
-from pannier.engine.embedding import Embedder
-from pannier.engine.lanes import Lanes
-from pannier.engine.passages import Passage
-from pannier.engine.work import Passages
+from pannier.engine.embed.embedder import Embedder
+from pannier.engine.embed.lanes import Lanes
+from pannier.engine.embed.passages import Passage
+from pannier.engine.ipc.work import Passages
+from pannier.engine.llama import loading, products
+from pannier.engine.llama.context import Context
 from pannier.errors import InvalidRequestError, PromptTooLongError, RunnerError
-from pannier.planner.plan import Files, Placement, Shape
+from pannier.planner.plan import ContextShape, Files, Placement
 from pannier.store.header import read_header
 from pannier.store.importers import convert
 from tests.support import checkpoints, pretrained, tiny
@@ -23,7 +23,7 @@ from tests.support.references import DOCUMENTS, LONG, QUERY, TEXTS, cosines, rec
 @pytest.fixture
 def load():
     def embedder(path, batch_tokens=512, threads=1):
-        shape = Shape(pool_tokens=512, slots=8, batch_tokens=batch_tokens, max_outputs=batch_tokens)
+        shape = ContextShape(pool_tokens=512, slots=8, batch_tokens=batch_tokens, max_outputs=batch_tokens)
         model = loading.load_model(Files(str(path)), Placement())
         stack.callback(llama_cpp.llama_model_free, model)
         context = Context(model, shape, threads, [], 64 << 20)

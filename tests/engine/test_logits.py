@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from pannier.engine import attention, loading, products, protocol
-from pannier.engine.context import Context
-from pannier.engine.folding import fold
-from pannier.engine.generator import Generator
-from pannier.engine.intake import Intake
-from pannier.engine.rehearsal import rehearse
-from pannier.engine.vocabulary import Vocabulary
-from pannier.engine.work import Job, Prompt, Sampling
-from pannier.planner.plan import Files, Placement, Shape
+from pannier.engine.generate.generator import Generator
+from pannier.engine.generate.inputs import Inputs
+from pannier.engine.ipc import protocol
+from pannier.engine.ipc.work import Job, Prompt, Sampling
+from pannier.engine.llama import attention, loading, products
+from pannier.engine.llama.context import Context
+from pannier.engine.llama.folding import fold
+from pannier.engine.llama.vocabulary import Vocabulary
+from pannier.engine.programs.rehearsal import rehearse
+from pannier.planner.plan import ContextShape, Files, Placement
 from tests.support import tiny
 from tests.support.logits import Direct
 
@@ -31,11 +32,11 @@ def text(seed, length):
 class Engine:
     """The real loop and context. It stands in for the server too, and keeps the logits of every token it accepts."""
 
-    def __init__(self, path, shape, shelf=None):
-        self.path, self.shelf = path, {} if shelf is None else shelf
+    def __init__(self, path, shape, snapshots=None):
+        self.path, self.snapshots = path, {} if snapshots is None else snapshots
         self.model = loading.load_model(Files(str(path)), Placement())
         self.context = Context(self.model, shape, 1, [], 64 << 20)
-        snapshots = [snapshot for snapshot, _ in self.shelf.values()]
+        snapshots = [snapshot for snapshot, _ in self.snapshots.values()]
         load = protocol.Load(None, None, shape, {}, 1, None, False, True, snapshots, None, 1 << 30, 1 << 30)
         self.generator = Generator(self.context, None, self, load)
         self.seen, self.outputs, self.messages = [], {}, []
@@ -51,15 +52,15 @@ class Engine:
 
     def send_later(self, parts, closing):
         self.messages.append(closing)
-        if isinstance(closing, protocol.Shelved):
-            self.shelf[closing.snapshot.id] = closing.snapshot, b"".join(parts)
+        if isinstance(closing, protocol.Saved):
+            self.snapshots[closing.snapshot.id] = closing.snapshot, b"".join(parts)
         else:
-            self.generator.deliver(closing.snapshot_id, memoryview(self.shelf[closing.snapshot_id][1]))
+            self.generator.deliver(closing.snapshot_id, memoryview(self.snapshots[closing.snapshot_id][1]))
 
     def ask(self, tokens, length=4, marks=()):
         job = Job(Prompt(tokens, list(marks)), Sampling(len(self.outputs)), 8192, length)
-        answer = Intake(Vocabulary(self.model), None).answer(protocol.Generate(len(self.outputs), job, []))
-        write = answer.write
+        answer = Inputs(Vocabulary(self.model), None).answer(protocol.Generate(len(self.outputs), job, []))
+        write = answer.sample
 
         def watched(rows, draft, ranked):
             before = rows.copy()
@@ -67,7 +68,7 @@ class Engine:
             self.seen += [(answer.request.tokens + draft[:row], before[row]) for row in range(len(written))]
             return written, ending
 
-        answer.write = watched
+        answer.sample = watched
         self.outputs[answer.request.id] = []
         self.generator.submit(answer)
         return answer
@@ -99,8 +100,8 @@ def path(request, tmp_path_factory):
 def start(path):
     engines = []
 
-    def start(pool=1024, slots=4, shelf=None, rollback=0):
-        engines.append(Engine(path, Shape(pool, slots, 64, 16, rollback_tokens=rollback), shelf))
+    def start(pool=1024, slots=4, snapshots=None, rollback=0):
+        engines.append(Engine(path, ContextShape(pool, slots, 64, 16, rollback_tokens=rollback), snapshots))
         return engines[-1]
 
     yield start
@@ -137,7 +138,7 @@ def test_pausing_in_a_full_pool(start):
         engine.ask(text(seed, 40), 220)
     engine.finish()
 
-    assert engine.count(protocol.Shelved) and engine.count(protocol.Wanted)
+    assert engine.count(protocol.Saved) and engine.count(protocol.Wanted)
     assert engine.error() < TOLERANCE
 
 
@@ -145,8 +146,8 @@ def test_restoring_into_another_runner_with_another_pool(start):
     first, document = start(), text(0, 150)
     first.ask(document + text(1, 10), 40, marks=[150])
     first.finish()
-    assert first.generator.shelve_one()
-    second = start(pool=512, slots=2, shelf=first.shelf)
+    assert first.generator.save_one()
+    second = start(pool=512, slots=2, snapshots=first.snapshots)
     answer = second.ask(document + text(2, 6))
     second.finish()
 
@@ -159,7 +160,9 @@ def test_growing_keeps_cells_shared(start):
     answers = [engine.ask(document + text(n, 5), 60) for n in (1, 2, 3)]
     while len(engine.seen) < 12:
         engine.generator.step()
-    engine.generator.resize(replace(engine.context.shape, pool_tokens=768))  # too small for three copies
+    engine.generator.resize(
+        replace(engine.context.shape, pool_tokens=768), engine.context.workspace_bytes
+    )  # too small for three copies
     engine.seen.clear()
     engine.finish()
 
@@ -200,7 +203,9 @@ def test_short_chunks_and_drafts_deep_in_the_cache(start, monkeypatch):
 def test_prompts_read_in_f16(arch, tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(products, "pays", lambda kind: not asked.append(kind))
-    engine = Engine(tiny.write(arch, tmp_path, width=256, feed_forward=512, tensor_type="F16"), Shape(1024, 4, 512, 16))
+    engine = Engine(
+        tiny.write(arch, tmp_path, width=256, feed_forward=512, tensor_type="F16"), ContextShape(1024, 4, 512, 16)
+    )
     engine.ask(text(0, 600))
     engine.finish()
 

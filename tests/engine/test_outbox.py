@@ -1,4 +1,4 @@
-from pannier.engine.outbox import Outbox
+from pannier.engine.generate.outbox import Outbox
 
 
 def sends(step_s, urgent=False):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pannier.engine.packing import Backlog
+from pannier.engine.embed.packing import Backlog
 
 
 def backlog_of(*requests):

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from pannier.engine.passages import Framing, share
-from pannier.engine.work import Passages
+from pannier.engine.embed.passages import Framing, share
+from pannier.engine.ipc.work import Passages
 from pannier.errors import InvalidRequestError, PromptTooLongError
 
 

@@ -6,9 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
-from pannier.engine import ggml, graphs, products
-from pannier.engine.graphs import F32, Workspace
-from pannier.engine.products import Products
+from pannier.engine.llama import ggml, graphs, products
+from pannier.engine.llama.graphs import F32, Workspace
+from pannier.engine.llama.products import Products
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pannier.engine.ranking import top, tops
-from pannier.engine.sampling import Sampler
-from pannier.engine.thinking import Thinking
-from pannier.engine.work import Sampling
+from pannier.engine.generate.ranking import top, tops
+from pannier.engine.generate.sampling import Sampler
+from pannier.engine.generate.thinking import Thinking
+from pannier.engine.ipc.work import Sampling
 from pannier.errors import RunnerError
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.25, 0.2])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pannier.engine.cells import tile_cells
+from pannier.engine.schedule.cells import tile_cells
 from tests.support.simulation import Simulation, next_token
 
 DOCUMENT = list(range(100, 300))
@@ -32,7 +32,7 @@ def good_guess(rng):
 @given(seed=st.integers(0, 2**32), slots=st.integers(1, 6), pool=st.sampled_from([128, 256, 512]), grows=st.booleans())
 def test_pool_is_never_overdrawn_and_every_request_ends_with_its_own_answer(memory, seed, slots, pool, grows):
     rng = random.Random(seed)
-    world = Simulation(pool, slots, rng.choice([8, 64]), grows=grows, shelf_keeps=rng.random() < 0.8, **memory)
+    world = Simulation(pool, slots, rng.choice([8, 64]), grows=grows, snapshots_kept=rng.random() < 0.8, **memory)
     image = tile_cells(b"picture", 0, 12, 4) + tile_cells(b"picture", 1, 12, 12)
     stems, asked = [[], DOCUMENT[:70], DOCUMENT[:40] + image], {}
     for _ in range(25):
@@ -49,7 +49,7 @@ def test_pool_is_never_overdrawn_and_every_request_ends_with_its_own_answer(memo
             world.cancel(leaving)
             del asked[leaving]
         if rng.random() < 0.1:
-            world.cache.shelve_one()
+            world.cache.save_one()
             world.step()
             world.cache.limit_checkpoints(rng.choice([0, 200]))
     world.finish(good_guess(rng))

@@ -1,14 +1,14 @@
+from pannier.fleet.backoff import Backoff
 from pannier.fleet.eviction import as_good, available, fewest
-from pannier.fleet.setbacks import Setbacks
-from pannier.fleet.wishes import merged
-from pannier.planner.plan import HOST, Device, Placement, Plan, Shape, Share, Wishes
+from pannier.fleet.load_options import merged
+from pannier.planner.plan import HOST, ContextShape, Device, LoadOptions, Placement, Plan, Share
 
 CARD = "GPU-1"
 
 
 def plan(on_card=0, on_host=0, layers=10, card=CARD):
     shares = Share(card, "card", 0, weights=on_card), Share(HOST, HOST, 0, weights=on_host)
-    return Plan(True, 0, Shape(8192, 4, 512, 32), Placement(((card, layers),)), shares)
+    return Plan(True, 0, ContextShape(8192, 4, 512, 32), Placement(((card, layers),)), shares)
 
 
 def test_least_recently_used_go_first_and_no_more_than_needed():
@@ -39,18 +39,21 @@ def test_card_whose_probe_failed_has_no_room_even_after_an_eviction():
 
 
 def test_graphs_are_given_up_first_then_batch_and_memory_and_at_last_the_device():
-    card, ladder = [Device(CARD, "card", 1000, 1000)], [Setbacks()]
+    card, ladder = [Device(CARD, "card", 1000, 1000)], [Backoff()]
     for _ in range(6):
         ladder.append(ladder[-1].after(plan(800), CARD, in_a_step=True))
-    room = [setbacks.limit(card)[0].free_bytes for setbacks in ladder]
+    room = [backoff.limit(card)[0].free_bytes for backoff in ladder]
 
-    assert (ladder[1].environment, ladder[1].temper(Wishes())) == ({"GGML_CUDA_DISABLE_GRAPHS": "1"}, Wishes())
-    assert ladder[2].temper(Wishes()).batch_tokens == 256
+    assert (ladder[1].environment, ladder[1].applied_to(LoadOptions())) == (
+        {"GGML_CUDA_DISABLE_GRAPHS": "1"},
+        LoadOptions(),
+    )
+    assert ladder[2].applied_to(LoadOptions()).batch_tokens == 256
     assert room[:3] == [1000, 1000, 600] and room[2:] == sorted(room[2:], reverse=True) and room[-1] == 0
 
 
 def test_request_that_wishes_nothing_changes_nothing():
-    held = Wishes(gpu_layers=0, spread=True)
+    held = LoadOptions(gpu_layers=0, spread=True)
 
-    assert merged(held, Wishes()) == held
-    assert merged(held, Wishes(threads=2)) == Wishes(gpu_layers=0, spread=True, threads=2)
+    assert merged(held, LoadOptions()) == held
+    assert merged(held, LoadOptions(threads=2)) == LoadOptions(gpu_layers=0, spread=True, threads=2)

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from pannier.engine.work import Job, Prompt, Sampling
+from pannier.engine.ipc.work import Job, Prompt, Sampling
 from pannier.fleet.fleet import Fleet
 from pannier.fleet.process import RunnerProcess
-from pannier.planner.plan import Files, Wishes
+from pannier.planner.plan import Files, LoadOptions
 from pannier.settings import Settings
 from tests.support import tiny
 
@@ -42,7 +42,10 @@ def test_answer_that_nobody_reads_is_set_aside_and_goes_on_when_they_do(with_fle
     monkeypatch.setattr(RunnerProcess, "MAX_UNREAD", 20)
 
     async def scenario(fleet):
-        async with fleet.open(model(tmp_path), Wishes(), None) as session, aclosing(session.generate(JOB)) as outputs:
+        async with (
+            fleet.open(model(tmp_path), LoadOptions(), None) as session,
+            aclosing(session.generate(JOB)) as outputs,
+        ):
             first = await anext(outputs)
             [channel] = session.runner.process.channels.values()
             async for _ in session.generate(JOB):
@@ -57,8 +60,8 @@ def test_answer_that_nobody_reads_is_set_aside_and_goes_on_when_they_do(with_fle
 
 def test_models_that_are_busy_at_once_divide_the_cores(with_fleet, tmp_path):
     async def scenario(fleet):
-        async with fleet.open(model(tmp_path), Wishes(), None) as first:
-            async with fleet.open(model(tmp_path, seed=1), Wishes(), None) as second:
+        async with fleet.open(model(tmp_path), LoadOptions(), None) as first:
+            async with fleet.open(model(tmp_path, seed=1), LoadOptions(), None) as second:
                 together = first.runner.sharing, second.runner.sharing
                 assert [output async for output in first.generate(JOB)][-1].ending
             return together, first.runner.sharing
@@ -72,7 +75,7 @@ def test_speculation_changes_nothing_that_is_drawn_even_under_a_grammar(with_fle
     job = replace(job, sampling=replace(job.sampling, logit_bias={ord("."): -100}))
 
     async def scenario(fleet):
-        async with fleet.open(model(tmp_path, arch), Wishes(), None) as session:
+        async with fleet.open(model(tmp_path, arch), LoadOptions(), None) as session:
             outputs = [output async for output in session.generate(job)]
         return b"".join(t.piece for output in outputs for t in output.tokens), sum(o.accepted_tokens for o in outputs)
 

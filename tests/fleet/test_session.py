@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from pannier.engine.work import Job, Output, Prompt, Sampling, Token
+from pannier.engine.ipc.work import Job, Output, Prompt, Sampling, Token
 from pannier.errors import RunnerError
 from pannier.fleet.process import Channel
 from pannier.fleet.session import Session

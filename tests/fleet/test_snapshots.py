@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pannier.engine.protocol import Snapshot
+from pannier.engine.ipc.protocol import Snapshot
 from pannier.fleet.disk import DiskTier
 from pannier.fleet.snapshots import Snapshots
 

@@ -3,7 +3,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from pannier.engine import loading
+from pannier.engine.llama import loading
 from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files, Placement
 from pannier.store import layouts

@@ -5,7 +5,7 @@ import sys
 import llama_cpp
 import msgspec
 
-from pannier.engine import ggml, loading, native
+from pannier.engine.llama import ggml, loading, native
 from pannier.planner.plan import Files, Plan
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pannier.errors import RunnerError
 from pannier.fleet import costs
 from pannier.fleet.placing import Placer
-from pannier.planner.plan import HOST, MIB, Files, Wishes
+from pannier.planner.plan import HOST, MIB, Files, LoadOptions
 from pannier.settings import Settings
 from tests.planner.made_up import host
 from tests.support import tiny
@@ -21,7 +21,7 @@ from tests.support.workers import Worker
 
 # Every layer's weights, and every full layer's cache, are well above the tolerance.
 SIZE = {"layers": 6, "width": 256, "feed_forward": 512}
-SPREAD = Wishes(spread=True, pool_tokens=8192)
+SPREAD = LoadOptions(spread=True, pool_tokens=8192)
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +66,8 @@ def test_experts_and_layers_left_on_the_host_are_as_planned(placer, tmp_path):
 
     some, most = (placer.plan(files, [replace(worker, free_bytes=mib * MIB), host()], SPREAD, 0) for mib in (56, 20))
 
-    assert 0 < some.placement.host_experts < 6 and some.shares[-1].layers == 0
-    assert most.shares[0].layers > 1 and most.shares[-1].layers > 0
+    assert 0 < some.placement.host_experts < 6 and some.host_share.layers == 0
+    assert most.shares[0].layers > 1 and most.host_share.layers > 0
     assert_as_planned(files, some, most)
 
 
@@ -101,10 +101,10 @@ def test_allocation_beyond_what_a_worker_has_fails_and_names_it(tmp_path):
 def test_remembered_plan_and_its_growth_start_no_child_until_the_file_or_the_notes_change(tmp_path, monkeypatch):
     path = tiny.write("llama", tmp_path)
     files, settings = Files(str(path)), Settings(cache_dir=tmp_path / "cache")
-    first = Placer(settings).plan(files, [host(8)], Wishes(), 0)
+    first = Placer(settings).plan(files, [host(8)], LoadOptions(), 0)
     monkeypatch.setattr(costs, "DryRunner", lambda *_: 1 / 0)
 
-    again = Placer(settings).plan(files, [host(7)], Wishes(), 0)
+    again = Placer(settings).plan(files, [host(7)], LoadOptions(), 0)
 
     assert (again.shape, again.shares[0].total) == (first.shape, first.shares[0].total)
     assert Placer(settings).grown(files, again, [host(7)], 16384).shares[0].cache == 32 * first.shares[0].cache
@@ -112,19 +112,21 @@ def test_remembered_plan_and_its_growth_start_no_child_until_the_file_or_the_not
     intact = notes.read_bytes()
     notes.write_bytes(intact.replace(b"%d" % first.shares[0].cache, b"1" * len(str(first.shares[0].cache))))
     with pytest.raises(ZeroDivisionError):
-        Placer(settings).plan(files, [host(7)], Wishes(), 0)
+        Placer(settings).plan(files, [host(7)], LoadOptions(), 0)
     notes.write_bytes(intact)
     path.touch()
     with pytest.raises(ZeroDivisionError):
-        Placer(settings).plan(files, [host(7)], Wishes(), 0)
+        Placer(settings).plan(files, [host(7)], LoadOptions(), 0)
 
 
 def test_adapter_counts_as_weights_and_a_quantised_cache_is_smaller(tmp_path):
     placer, files = Placer(Settings(cache_dir=tmp_path)), Files(str(tiny.write("llama", tmp_path)))
     adapter = tiny.lora("llama", tmp_path)
 
-    (plain,) = placer.plan(files, [host()], Wishes(), 2048).shares
-    (other,) = placer.plan(replace(files, adapters=(str(adapter),)), [host()], Wishes(cache_type="q8_0"), 2048).shares
+    (plain,) = placer.plan(files, [host()], LoadOptions(), 2048).shares
+    (other,) = placer.plan(
+        replace(files, adapters=(str(adapter),)), [host()], LoadOptions(cache_type="q8_0"), 2048
+    ).shares
 
     assert other.weights - plain.weights == adapter.stat().st_size
     assert 0.5 < other.cache / plain.cache < 0.6
@@ -135,6 +137,6 @@ def test_file_that_llama_cpp_refuses_gives_its_reason_and_no_path(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"blk.2.attn_k", b"blk.2.attn_x"))
 
     with pytest.raises(RunnerError, match=r"blk\.2\.attn_k") as refusal:
-        Placer(Settings(cache_dir=tmp_path)).plan(Files(str(path)), [host()], Wishes(), 0)
+        Placer(Settings(cache_dir=tmp_path)).plan(Files(str(path)), [host()], LoadOptions(), 0)
 
     assert str(tmp_path) not in str(refusal.value)

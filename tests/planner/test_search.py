@@ -7,14 +7,14 @@ from pannier.errors import InvalidRequestError
 from pannier.planner import reserves, search
 from pannier.planner.costs import Projector
 from pannier.planner.fitting import Fitter, grown
-from pannier.planner.plan import HOST, MIB, Wishes, describe
+from pannier.planner.plan import HOST, MIB, LoadOptions, describe
 from tests.planner.made_up import GIB, MadeUp, card, host
 
 EYES = Projector(900 * MIB, 0, non_causal=True)
 
 
-def plan(model, *cards, ram=64, min_tokens=0, **wishes):
-    return search.plan(model, [*cards, host(ram)], Wishes(**wishes), min_tokens)
+def plan(model, *cards, ram=64, min_tokens=0, **load_options):
+    return search.plan(model, [*cards, host(ram)], LoadOptions(**load_options), min_tokens)
 
 
 def layers(found):
@@ -103,7 +103,7 @@ def test_projector_goes_where_there_is_room_and_to_the_host_before_any_layer():
     both = plan(MadeUp(projector=EYES), card("small", 0.7), card("large", 3.4))
     tight = plan(MadeUp(projector=EYES), card("a", 3.2))
 
-    assert both.placement.projector_device == "large" and both.shares[-1].layers == 0
+    assert both.placement.projector_device == "large" and both.host_share.layers == 0
     assert (tight.placement.projector_device, layers(tight)) == (HOST, {"a": 21})
     assert "projector is on the CPU" in tight.reasons[0]
 
@@ -161,10 +161,12 @@ def test_num_gpu_main_gpu_and_named_devices_limit_the_choice():
     assert plan(MadeUp(), main_gpu=0).fits
 
 
-@pytest.mark.parametrize(("wishes", "hint"), [({"main_gpu": 2}, "0 to 0"), ({"devices": ("CUDA7",)}, "CUDA0, CPU")])
-def test_wish_for_a_device_that_is_not_there_is_refused(wishes, hint):
+@pytest.mark.parametrize(
+    ("load_options", "hint"), [({"main_gpu": 2}, "0 to 0"), ({"devices": ("CUDA7",)}, "CUDA0, CPU")]
+)
+def test_wish_for_a_device_that_is_not_there_is_refused(load_options, hint):
     with pytest.raises(InvalidRequestError, match=hint):
-        plan(MadeUp(), card("CUDA0", 24), **wishes)
+        plan(MadeUp(), card("CUDA0", 24), **load_options)
 
 
 def test_cache_type_that_cannot_work_falls_back_and_says_so():
@@ -185,7 +187,7 @@ def test_model_that_cannot_fit_is_refused_with_the_numbers():
 
 def test_workspace_comes_only_out_of_what_the_host_has_left():
     roomy = plan(MadeUp())
-    needed = roomy.shares[-1].total - roomy.workspace_bytes
+    needed = roomy.host_share.total - roomy.workspace_bytes
     tight = plan(MadeUp(), ram=(needed + 1024) / GIB)
 
     assert roomy.workspace_bytes == reserves.WORKSPACE_BYTES
@@ -207,12 +209,12 @@ def test_pool_grows_into_what_is_free_now_and_a_leased_worker_counts_as_it_was()
 
 def test_largest_context_counts_on_placing_the_model_again():
     model, devices = MadeUp(), [card("a", 4), host(3)]
-    longest = search.largest_context(model, devices, Wishes())
+    longest = search.largest_context(model, devices, LoadOptions())
 
-    assert search.plan(model, devices, Wishes(), 0).context < longest < model.trained
-    assert search.plan(model, devices, Wishes(), longest).fits
-    assert search.largest_context(model, [host()], Wishes()) == model.trained
-    assert search.largest_context(model, [host(1)], Wishes()) == 0
+    assert search.plan(model, devices, LoadOptions(), 0).context < longest < model.trained
+    assert search.plan(model, devices, LoadOptions(), longest).fits
+    assert search.largest_context(model, [host()], LoadOptions()) == model.trained
+    assert search.largest_context(model, [host(1)], LoadOptions()) == 0
 
 
 @settings(max_examples=200, deadline=None)
@@ -231,10 +233,10 @@ def test_largest_context_counts_on_placing_the_model_again():
 )
 def test_plan_that_fits_overdraws_nothing_even_at_its_largest_context(model, sizes, ram, min_tokens):
     devices = [*(card(f"c{i}", gib, speed=i % 2, reserve_bytes=100 * MIB) for i, gib in enumerate(sizes)), host(ram)]
-    found = search.plan(model, devices, Wishes(), min_tokens)
+    found = search.plan(model, devices, LoadOptions(), min_tokens)
 
-    assert found.fits or not search.plan(model, devices[-1:], Wishes(), min_tokens).fits
-    assert sum(share.layers for share in found.shares) == 21 and found.shares[-1].id == HOST
+    assert found.fits or not search.plan(model, devices[-1:], LoadOptions(), min_tokens).fits
+    assert sum(share.layers for share in found.shares) == 21 and found.host_share.id == HOST
     if found.fits:
         assert found.context >= found.shape.pool_tokens >= min_tokens
         assert found.shape.batch_tokens >= found.shape.max_outputs >= found.shape.slots

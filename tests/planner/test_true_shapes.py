@@ -6,7 +6,7 @@ import os
 import pytest
 
 from pannier.fleet.placing import Placer
-from pannier.planner.plan import HOST, MIB, Wishes
+from pannier.planner.plan import HOST, MIB, LoadOptions
 from pannier.settings import Settings
 from tests.planner.made_up import GIB, card, host
 from tests.support import shapes, tiny
@@ -18,9 +18,9 @@ from tests.support.registry import Registry
 def plan(tmp_path):
     placer = Placer(Settings(cache_dir=tmp_path))
 
-    def planned(files, *sizes, **wishes):
+    def planned(files, *sizes, **load_options):
         cards = [card(f"GPU{index}", gib, "imagined") for index, gib in enumerate(sizes)]
-        found = placer.plan(files, [*cards, host()], Wishes(**wishes), 0)
+        found = placer.plan(files, [*cards, host()], LoadOptions(**load_options), 0)
         assert found.fits and all(share.total <= share.capacity for share in found.shares)
         return found
 
@@ -34,7 +34,7 @@ def command(tmp_path):
 
 
 def is_wholly_on_cards(found):
-    on_host = found.shares[-1]
+    on_host = found.host_share
     return (on_host.layers, on_host.cache, on_host.projector, found.placement.host_experts) == (0, 0, 0, 0)
 
 

@@ -2,12 +2,12 @@
 
 from itertools import count
 
-from pannier.engine import actions, cells
-from pannier.engine.cache import PrefixCache
-from pannier.engine.request import Request
-from pannier.engine.scheduler import Scheduler
-from pannier.engine.shelf import Shelf
-from pannier.engine.work import Job, Prompt, Sampling
+from pannier.engine.ipc.work import Job, Prompt, Sampling
+from pannier.engine.schedule import actions, cells
+from pannier.engine.schedule.prefix_cache import PrefixCache
+from pannier.engine.schedule.request import ScheduledRequest
+from pannier.engine.schedule.scheduler import Scheduler
+from pannier.engine.schedule.snapshot_index import SnapshotIndex
 
 
 def next_token(tokens):
@@ -20,11 +20,11 @@ class Cell:
 
 
 class Simulation:
-    def __init__(self, pool=512, slots=4, batch=64, can_rewind=True, window=0, grows=True, shelf_keeps=True):
-        self.shelf = Shelf([], map(str, count()))
-        self.cache = PrefixCache(pool, slots, can_rewind, window, self.shelf)
+    def __init__(self, pool=512, slots=4, batch=64, can_rewind=True, window=0, grows=True, snapshots_kept=True):
+        self.snapshots = SnapshotIndex([], map(str, count()))
+        self.cache = PrefixCache(pool, slots, can_rewind, window, self.snapshots)
         self.scheduler = Scheduler(self.cache, batch, max_outputs=16)
-        self.batch, self.window, self.grows, self.shelf_keeps = batch, window, grows, shelf_keeps
+        self.batch, self.window, self.grows, self.snapshots_kept = batch, window, grows, snapshots_kept
         self.slots = {slot: [] for slot in range(slots)}
         self.saved = {}
         self.rewindable = {}
@@ -34,7 +34,7 @@ class Simulation:
 
     def add(self, tokens, answer_length=4, owner="", marks=(), context=10_000, shift_keep=None):
         job = Job(Prompt(list(tokens), list(marks)), Sampling(0), context, answer_length, shift_keep, owner=owner)
-        request = Request.of(len(self.answers), job)
+        request = ScheduledRequest.of(len(self.answers), job)
         self.answers[request] = []
         self.open.add(request)
         self.scheduler.add(request)
@@ -109,11 +109,11 @@ class Simulation:
                 self._cut(slot, position, checkpoint)
             case actions.Mark(slot, checkpoint):
                 checkpoint.state = self._tokens(slot)
-            case actions.Shelve(slot, snapshot, checkpoints) if self.shelf_keeps:
+            case actions.Save(slot, snapshot, checkpoints) if self.snapshots_kept:
                 assert snapshot.tokens == self._tokens(slot)
                 self.saved[snapshot.id] = self.slots[slot], [checkpoint.state for checkpoint in checkpoints]
             case actions.Fetch(snapshot_id):
-                self.shelf.deliver(snapshot_id, snapshot_id in self.saved)
+                self.snapshots.deliver(snapshot_id, snapshot_id in self.saved)
             case actions.Restore(slot, snapshot_id, checkpoints):
                 assert not self.slots[slot]
                 saved, states = self.saved[snapshot_id]

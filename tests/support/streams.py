@@ -27,7 +27,9 @@ def runners(server):
 
 def _has_model(process):
     try:
-        return "pannier.engine.runner" in process.cmdline() and any("sha256-" in m.path for m in process.memory_maps())
+        return "pannier.engine.programs.runner" in process.cmdline() and any(
+            "sha256-" in m.path for m in process.memory_maps()
+        )
     except psutil.NoSuchProcess:
         return False
 

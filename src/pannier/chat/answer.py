@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pannier.chat.output.parser import Parser
 from pannier.chat.request import Delta, Logprob
 from pannier.chat.stops import Stops
-from pannier.engine.work import Token
+from pannier.engine.ipc.work import Token
 
 
 class Answer:

@@ -15,7 +15,7 @@ _INFILL_KEYS = ("tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class Abilities:
     capabilities: frozenset[str]
     source: Source | None
     source_with_tools: Source | None  # some models have a second template for this
@@ -25,22 +25,22 @@ class Traits:
 
 def capabilities(model: StoredModel, settings: Settings) -> list[str]:
     """In Ollama's words. Only what works here is listed, whatever the model's config claims."""
-    return sorted(traits(model, settings.go_template).capabilities, key=_ORDER.index)
+    return sorted(abilities(model, settings.go_template).capabilities, key=_ORDER.index)
 
 
 def shown_template(model: StoredModel, settings: Settings) -> str:
     """The template that renders the model's chats."""
-    source = traits(model, settings.go_template).source
+    source = abilities(model, settings.go_template).source
     return source.text if source else model.template or "{{ .Prompt }}"
 
 
 @lru_cache(maxsize=1024)
-def traits(model: StoredModel, prefer_go: bool | None) -> Traits:
+def abilities(model: StoredModel, prefer_go: bool | None) -> Abilities:
     budget.leave_loop()
     header = model.header
     pooling = header.of_architecture("pooling_type", _POOLING_NONE)
     if pooling != _POOLING_NONE or not header.of_architecture("attention.causal", True):
-        return Traits(frozenset({"embedding"}), None, None, header.architecture, pooling == _POOLING_RANK)
+        return Abilities(frozenset({"embedding"}), None, None, header.architecture, pooling == _POOLING_RANK)
     plain = str(header.metadata.get("tokenizer.chat_template", ""))
     for_tools = str(header.metadata.get("tokenizer.chat_template.tool_use", plain))
     source, with_tools = (choosing.choose(model, prefer_go, text) for text in (plain, for_tools))
@@ -49,4 +49,4 @@ def traits(model: StoredModel, prefer_go: bool | None) -> Traits:
         found.add("vision")
     if ".Suffix" in (model.template or "") or any(key in header.metadata for key in _INFILL_KEYS):
         found.add("insert")
-    return Traits(frozenset(found), source or with_tools, with_tools, header.architecture, ranks=False)
+    return Abilities(frozenset(found), source or with_tools, with_tools, header.architecture, ranks=False)

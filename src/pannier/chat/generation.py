@@ -3,21 +3,22 @@
 from time import perf_counter_ns
 
 from pannier.chat.answer import Answer
-from pannier.chat.intake import Order
+from pannier.chat.intake import Accepted
 from pannier.chat.output.parser import Parser
 from pannier.chat.prompting import Built
 from pannier.chat.request import Completion, Delta, Done, Usage
-from pannier.engine.work import Ending, Output
+from pannier.engine.ipc.work import Ending, Output
+from pannier.engine.schedule.cells import text_only
 from pannier.errors import RunnerError
 from pannier.fleet.session import Session
 from pannier.options import Options
 
 
 class Generation:
-    def __init__(self, order: Order, options: Options, built: Built) -> None:
-        request = order.request
+    def __init__(self, accepted: Accepted, options: Options, built: Built) -> None:
+        request = accepted.request
         tools = () if request.tool_choice.mode == "none" else request.tools
-        parser = Parser(order.format, tools, built.answer_start, structured=request.schema is not None)
+        parser = Parser(accepted.format, tools, built.answer_start, structured=request.schema is not None)
         from_client = request.options.get("stop") is not None
         self._answer = Answer(parser, client_stops=options.stop) if from_client else Answer(parser, options.stop)
         self._prompt = built.prompt.tokens
@@ -67,4 +68,4 @@ class Generation:
             written = [token.id for token in self._answer.tokens]
         else:  # the stop string may have begun inside a token
             written = (await session.tokenize([self._answer.text()], add_special=False)).tokens
-        return (*(token for token in self._prompt if token >= 0), *written)
+        return (*text_only(self._prompt), *written)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from pannier.engine.work import Image
+from pannier.engine.ipc.work import Image
 from pannier.errors import InvalidRequestError
 
 if TYPE_CHECKING:

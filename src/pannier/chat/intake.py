@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from pannier.chat import conversation
-from pannier.chat.capabilities import Traits, traits
+from pannier.chat.capabilities import Abilities, abilities
 from pannier.chat.output.formats import PLAIN, Format
 from pannier.chat.request import Completion, Message, Request, ThinkLevel
 from pannier.chat.templates import choosing
@@ -17,7 +17,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 100
 
 
-class Order(Struct, frozen=True):
+class Accepted(Struct, frozen=True):
     """A request that its model can serve."""
 
     request: Request
@@ -43,9 +43,9 @@ def size(request: Request) -> int:
     return conversation.size(given)
 
 
-def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Order:
+def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Accepted:
     _check_numbers(request)
-    given, able = request.input, traits(model, prefer_go)
+    given, able = request.input, abilities(model, prefer_go)
     if "completion" not in able.capabilities:
         route = "generate" if isinstance(given, Completion) else "chat"
         raise InvalidRequestError(f'"{request.model}" does not support {route}')
@@ -62,7 +62,7 @@ def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Orde
     lifted, files = conversation.lift_images(messages)
     if files and "vision" not in able.capabilities:
         raise InvalidRequestError(f'"{request.model}" does not support images; choose a model with vision')
-    return Order(request, Conversation(lifted, request.tools, _think(request, format, able)), source, format, files)
+    return Accepted(request, Conversation(lifted, request.tools, _think(request, format, able)), source, format, files)
 
 
 def _check_numbers(request: Request) -> None:
@@ -74,7 +74,7 @@ def _check_numbers(request: Request) -> None:
         raise InvalidRequestError(f"logit_bias takes values between -{MAX_LOGIT_BIAS} and {MAX_LOGIT_BIAS}")
 
 
-def _check_renderer(model: StoredModel, able: Traits) -> None:
+def _check_renderer(model: StoredModel, able: Abilities) -> None:
     if model.config.renderer and not able.source:
         raise InvalidRequestError(
             f'{model.name} needs Ollama\'s built-in renderer "{model.config.renderer}", which Pannier lacks, and '
@@ -82,7 +82,7 @@ def _check_renderer(model: StoredModel, able: Traits) -> None:
         )
 
 
-def _read_completion(given: Completion, model: StoredModel, able: Traits) -> tuple[Source | None, list[Message]]:
+def _read_completion(given: Completion, model: StoredModel, able: Abilities) -> tuple[Source | None, list[Message]]:
     alone = [Message("user", given.prompt, images=given.images)]
     if given.raw:
         if given.system or given.template or given.context or given.suffix:
@@ -101,7 +101,7 @@ def _read_completion(given: Completion, model: StoredModel, able: Traits) -> tup
     return source, conversation.of_completion(given, model)
 
 
-def _think(request: Request, format: Format, able: Traits) -> bool | ThinkLevel | None:
+def _think(request: Request, format: Format, able: Abilities) -> bool | ThinkLevel | None:
     if request.think and not format.thinking and "thinking" not in able.capabilities:
         raise InvalidRequestError(f'"{request.model}" does not support thinking')
     if request.thinking_budget == 0:

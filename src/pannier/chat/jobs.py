@@ -4,16 +4,16 @@ import random
 
 from pannier.chat.prompting import Built
 from pannier.chat.request import Request
-from pannier.engine.work import Facts, Job, Sampling
+from pannier.engine.ipc.work import Facts, Job, Sampling
 from pannier.errors import InvalidRequestError
 from pannier.options import Options
-from pannier.planner.plan import Wishes
+from pannier.planner.plan import LoadOptions
 
 _SHIFTED_CONTEXTS = 10  # an answer that shifts and never ends is stopped after this many contexts, as in Ollama
 
 
-def wishes(options: Options) -> Wishes:
-    return Wishes(
+def load_options(options: Options) -> LoadOptions:
+    return LoadOptions(
         gpu_layers=options.num_gpu if options.num_gpu >= 0 else None,
         main_gpu=options.main_gpu if options.main_gpu >= 0 else None,
         batch_tokens=options.num_batch or None,

@@ -1,4 +1,4 @@
-"""Builds the prompt of an order for a loaded model, within the request's context."""
+"""Builds the prompt of an accepted request for a loaded model, within the request's context."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pannier.chat import budget, conversation, overflow, rendering
-from pannier.chat.intake import Order
+from pannier.chat.intake import Accepted
 from pannier.chat.output.grammar import Constraint, constrain
-from pannier.chat.rendering import Draft
+from pannier.chat.rendering import Rendered
 from pannier.chat.request import Completion, Message, ToolChoice
 from pannier.chat.templates.choosing import go_template
-from pannier.engine.work import Image, Prompt
+from pannier.engine.ipc.work import Image, Prompt
 from pannier.errors import InvalidRequestError, PromptTooLongError
 from pannier.fleet.session import Session
 
@@ -32,15 +32,15 @@ class Built(Struct, frozen=True):
 
 
 class Prompter:
-    def __init__(self, order: Order, images: Sequence[Image], session: Session, context_tokens: int) -> None:
-        self._order, self._request = order, order.request
+    def __init__(self, accepted: Accepted, images: Sequence[Image], session: Session, context_tokens: int) -> None:
+        self._accepted, self._request = accepted, accepted.request
         self._images = images
         self._session = session
         self._context_tokens = context_tokens
 
     async def whole(self) -> Built:
         """The prompt, whether or not it fits."""
-        return await self._build(self._order.conversation.messages)
+        return await self._build(self._accepted.conversation.messages)
 
     async def fitted(self, num_predict: int) -> Built:
         """The prompt, less the oldest turns of a chat that allows it."""
@@ -51,7 +51,7 @@ class Prompter:
         return built
 
     async def _shortened(self, num_predict: int) -> Built:
-        messages, context = self._order.conversation.messages, self._context_tokens
+        messages, context = self._accepted.conversation.messages, self._context_tokens
         cuts = overflow.cuts(messages)
         if not cuts:
             return await self.whole()
@@ -67,7 +67,7 @@ class Prompter:
 
     async def _fits(self, most_tokens: int, cut: int) -> bool:
         with suppress(PromptTooLongError):
-            built = await self._build(overflow.kept(self._order.conversation.messages, cut), with_marks=False)
+            built = await self._build(overflow.kept(self._accepted.conversation.messages, cut), with_marks=False)
             return len(built.prompt.tokens) <= most_tokens
         return False
 
@@ -75,65 +75,65 @@ class Prompter:
         size = conversation.size(messages, self._request.tools)
         if size > max(_ALWAYS_READ_CHARS, _MAX_CHARS_PER_TOKEN * self._context_tokens):
             raise self._too_long(f"about {size} characters")
-        draft = await self._after_context(await budget.run(partial(self._draft, messages, with_marks), size))
-        constraint = await self._constraint(draft)
-        answer_start, thought = draft.text + constraint.opening, self._open_thought(messages[-1])
-        if thought and (tags := self._order.format.thinking) and not tags.is_open(answer_start):
+        rendered = await self._after_context(await budget.run(partial(self._render, messages, with_marks), size))
+        constraint = await self._constraint(rendered)
+        answer_start, thought = rendered.text + constraint.opening, self._open_thought(messages[-1])
+        if thought and (tags := self._accepted.format.thinking) and not tags.is_open(answer_start):
             answer_start += tags.open
-        draft = replace(draft, text=answer_start + thought)
-        parts, marks = rendering.parts(draft, self._images)
+        rendered = replace(rendered, text=answer_start + thought)
+        parts, marks = rendering.parts(rendered, self._images)
         prompt = await self._session.tokenize(parts, marks=marks)
         if not prompt.tokens:
             raise InvalidRequestError("the prompt is empty once rendered; check the model's template")
-        dropped = len(self._order.conversation.messages) - len(messages)
-        return Built(prompt, draft.text, answer_start, constraint, dropped)
+        dropped = len(self._accepted.conversation.messages) - len(messages)
+        return Built(prompt, rendered.text, answer_start, constraint, dropped)
 
-    def _draft(self, messages: tuple[Message, ...], with_marks: bool) -> Draft:
-        given, source, facts = self._request.input, self._order.source, self._session.facts
+    def _render(self, messages: tuple[Message, ...], with_marks: bool) -> Rendered:
+        given, source, facts = self._request.input, self._accepted.source, self._session.facts
         if isinstance(given, Completion) and given.suffix:
-            return Draft(self._infill(given))
+            return Rendered(self._infill(given))
         if not source:
-            return Draft(messages[0].content)
-        chat = replace(self._order.conversation, messages=messages)
-        draft = rendering.draft(source.load(facts), chat, with_marks=with_marks and not facts.can_rewind)
+            return Rendered(messages[0].content)
+        chat = replace(self._accepted.conversation, messages=messages)
+        rendered = rendering.render(source.load(facts), chat, with_marks=with_marks and not facts.can_rewind)
         if self._images:
-            rendering.check_images_shown(messages, draft.text)
-        return draft
+            rendering.check_images_shown(messages, rendered.text)
+        return rendered
 
     def _infill(self, given: Completion) -> str:
-        if self._order.source:
-            return go_template(self._order.source.text).insert(given.prompt, given.suffix)
+        if self._accepted.source:
+            return go_template(self._accepted.source.text).insert(given.prompt, given.suffix)
         if not self._session.facts.infill:
             raise InvalidRequestError(f"{self._request.model} does not support insert")
         prefix, suffix, middle = self._session.facts.infill
         return f"{prefix}{given.prompt}{suffix}{given.suffix}{middle}"
 
-    async def _after_context(self, draft: Draft) -> Draft:
+    async def _after_context(self, rendered: Rendered) -> Rendered:
         given = self._request.input
         if not isinstance(given, Completion) or not given.context:
-            return draft
+            return rendered
         if len(given.context) >= self._context_tokens:
             raise self._too_long(f"{len(given.context)} tokens in `context` alone")
         earlier = (await self._session.detokenize(list(given.context))).decode(errors="replace")
         bos = self._session.facts.bos
         # Some models' BOS opens every turn; for the others it may stand only at the start.
-        text = earlier + (draft.text if draft.text.count(bos) > 1 else draft.text.removeprefix(bos))
-        return Draft(text, tuple(mark + len(text) - len(draft.text) for mark in draft.marks[-1:]))
+        text = earlier + (rendered.text if rendered.text.count(bos) > 1 else rendered.text.removeprefix(bos))
+        return Rendered(text, tuple(mark + len(text) - len(rendered.text) for mark in rendered.marks[-1:]))
 
-    async def _constraint(self, draft: Draft) -> Constraint:
+    async def _constraint(self, rendered: Rendered) -> Constraint:
         request = self._request
-        if draft.continuing and request.schema is not None:
+        if rendered.continuing and request.schema is not None:
             raise InvalidRequestError("a format cannot continue an assistant message; drop the one or the other")
         work = partial(
             constrain,
-            self._order.format,
-            draft.text,
+            self._accepted.format,
+            rendered.text,
             tools=request.tools,
             choice=request.tool_choice,
             schema=request.schema,
-            think=bool(self._order.conversation.think),
+            think=bool(self._accepted.conversation.think),
             budget=request.thinking_budget,
-            continuing=draft.continuing,
+            continuing=rendered.continuing,
         )
         compiles = request.schema is not None or request.tool_choice != ToolChoice()
         return await asyncio.to_thread(work) if compiles else work()
@@ -141,7 +141,9 @@ class Prompter:
     def _open_thought(self, last: Message) -> str:
         """The thinking of a final assistant message that has nothing else, which the model goes on with."""
         unfinished = last.role == "assistant" and not last.content and not last.tool_calls
-        return last.thinking if unfinished and self._order.conversation.think and self._order.format.thinking else ""
+        return (
+            last.thinking if unfinished and self._accepted.conversation.think and self._accepted.format.thinking else ""
+        )
 
     def _too_long(self, amount: str) -> PromptTooLongError:
         remedy = " or raise num_ctx" if self._context_tokens < self._session.context_tokens else ""

@@ -11,24 +11,24 @@ from msgspec.structs import replace
 from pannier.chat.images import PLACEHOLDER
 from pannier.chat.request import Message, ToolCall
 from pannier.chat.templates.interface import Conversation, Template
-from pannier.engine.work import Image
+from pannier.engine.ipc.work import Image
 from pannier.errors import InvalidRequestError
 
 _UNKNOWN = f"\u2603{secrets.token_hex(8)}"  # text that no conversation holds, and that starts as few texts do
 
 
-class Draft(Struct, frozen=True):
+class Rendered(Struct, frozen=True):
     text: str
     marks: tuple[int, ...] = ()  # offsets into the text
     continuing: bool = False  # the text ends inside the answer
 
 
-def draft(template: Template, conversation: Conversation, *, with_marks: bool) -> Draft:
+def render(template: Template, conversation: Conversation, *, with_marks: bool) -> Rendered:
     """A final message from the assistant is left open, for the model to continue."""
     *earlier, last = conversation.messages
     continuing = last.role == "assistant" and not last.tool_calls
     if continuing and not last.content and earlier:
-        return draft(template, replace(conversation, messages=tuple(earlier)), with_marks=with_marks)
+        return render(template, replace(conversation, messages=tuple(earlier)), with_marks=with_marks)
     if continuing:
         messages = (*earlier, replace(last, content=last.content + _UNKNOWN))
         text, found, _ = template.render(replace(conversation, messages=messages), open_answer=False).partition(
@@ -38,7 +38,7 @@ def draft(template: Template, conversation: Conversation, *, with_marks: bool) -
             raise InvalidRequestError("the model's template cannot continue an assistant message; end with a user's")
     else:
         text = template.render(conversation)
-    return Draft(text, _marks(template, conversation, text) if with_marks else (), continuing)
+    return Rendered(text, _marks(template, conversation, text) if with_marks else (), continuing)
 
 
 def _marks(template: Template, conversation: Conversation, text: str) -> tuple[int, ...]:
@@ -68,13 +68,13 @@ def _shared_length(one: str, other: str) -> int:
     return bisect_left(range(len(one)), True, key=lambda last: not other.startswith(one[: last + 1]))
 
 
-def parts(draft: Draft, images: Sequence[Image]) -> tuple[list[str | Image], list[int]]:
+def parts(rendered: Rendered, images: Sequence[Image]) -> tuple[list[str | Image], list[int]]:
     """The text with its images in their places, and the marks as offsets into the text alone."""
     if not images:
-        return [draft.text], list(draft.marks)
-    pieces = PLACEHOLDER.split(draft.text)
+        return [rendered.text], list(rendered.marks)
+    pieces = PLACEHOLDER.split(rendered.text)
     mixed = [images[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
-    marks = [len(PLACEHOLDER.sub("", draft.text[:mark])) for mark in draft.marks]
+    marks = [len(PLACEHOLDER.sub("", rendered.text[:mark])) for mark in rendered.marks]
     return [part for part in mixed if part != ""], marks
 
 

@@ -9,18 +9,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from pannier.chat import budget, intake, jobs, vectors
-from pannier.chat.capabilities import Traits, traits
+from pannier.chat.capabilities import Abilities, abilities
 from pannier.chat.generation import Generation
 from pannier.chat.images import PLACEHOLDER, Decoder
-from pannier.chat.intake import Order
+from pannier.chat.intake import Accepted
 from pannier.chat.prompting import Prompter
 from pannier.chat.request import Done, Embeddings, Event, Request, Scores, Started, Usage
-from pannier.engine.work import Passages, Vectors
+from pannier.engine.ipc.work import Passages, Vectors
 from pannier.errors import InvalidRequestError
 from pannier.fleet.fleet import Fleet
 from pannier.fleet.session import Session
 from pannier.options import Options, resolve
-from pannier.planner.plan import Wishes
+from pannier.planner.plan import LoadOptions
 from pannier.settings import Settings
 from pannier.store.model import StoredModel
 from pannier.store.store import Store
@@ -41,7 +41,7 @@ class Service:
         if intake.is_empty(request):
             yield await self._load_or_unload(model, options, request.keep_alive_s)
             return
-        async with self._opened(request, model, options) as (order, prompter, session, load_ns):
+        async with self._opened(request, model, options) as (accepted, prompter, session, load_ns):
             built = await prompter.fitted(options.num_predict)
             if request.render_only:
                 text = PLACEHOLDER.sub(r"[img-\1]", built.text)
@@ -49,7 +49,7 @@ class Service:
             else:
                 job = jobs.job(request, options, built, session.facts, self._context_tokens(options, session))
                 yield Started(len(job.prompt.tokens))
-                generation = Generation(order, options, built)
+                generation = Generation(accepted, options, built)
                 async with aclosing(session.generate(job)) as outputs:
                     async for output in outputs:
                         for delta in generation.take(output):
@@ -113,13 +113,13 @@ class Service:
         async with self._fleet.open(*self._as_stored(model), None) as session:
             return (await session.detokenize(tokens)).decode(errors="replace")
 
-    def _as_stored(self, name: str) -> tuple[StoredModel, Wishes]:
+    def _as_stored(self, name: str) -> tuple[StoredModel, LoadOptions]:
         model = self._store.get(name)
-        return model, jobs.wishes(resolve({}, model.parameters))
+        return model, jobs.load_options(resolve({}, model.parameters))
 
-    async def _find(self, name: str) -> tuple[StoredModel, Traits]:
+    async def _find(self, name: str) -> tuple[StoredModel, Abilities]:
         model = self._store.get(name)
-        return model, await budget.run(partial(traits, model, self._settings.go_template))
+        return model, await budget.run(partial(abilities, model, self._settings.go_template))
 
     def _context_tokens(self, options: Options, session: Session) -> int:
         return min(options.num_ctx or self._settings.context_length or session.context_tokens, session.context_tokens)
@@ -128,21 +128,21 @@ class Service:
         if keep_alive_s == 0:
             await self._fleet.unload(model)
             return Done("unload")
-        async with self._fleet.open(model, jobs.wishes(options), keep_alive_s):
+        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s):
             return Done("load")
 
     @asynccontextmanager
     async def _opened(
         self, request: Request, model: StoredModel, options: Options
-    ) -> AsyncIterator[tuple[Order, Prompter, Session, int]]:
+    ) -> AsyncIterator[tuple[Accepted, Prompter, Session, int]]:
         """Check the request, then hold its model. The last value is the wait for that, in nanoseconds."""
         accept = partial(intake.accept, request, model, self._settings.go_template)
-        order = await budget.run(accept, intake.size(request))
-        images = await self._images.decode(order.image_files)
+        accepted = await budget.run(accept, intake.size(request))
+        images = await self._images.decode(accepted.image_files)
         asked = perf_counter_ns()
-        async with self._fleet.open(model, jobs.wishes(options), request.keep_alive_s) as session:
-            prompter = Prompter(order, images, session, self._context_tokens(options, session))
-            yield order, prompter, session, perf_counter_ns() - asked
+        async with self._fleet.open(model, jobs.load_options(options), request.keep_alive_s) as session:
+            prompter = Prompter(accepted, images, session, self._context_tokens(options, session))
+            yield accepted, prompter, session, perf_counter_ns() - asked
 
     async def _read(
         self, model: StoredModel, passages: Passages, requested: Mapping[str, Any] | None, keep_alive_s: float | None
@@ -155,7 +155,7 @@ class Service:
         if not passages.texts:
             await self._load_or_unload(model, options, keep_alive_s)
             return Vectors(b"", 1, 0), Usage()
-        async with self._fleet.open(model, jobs.wishes(options), keep_alive_s) as session:
+        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s) as session:
             load_ns = perf_counter_ns() - arrived
             rows = await session.embed(replace(passages, context_tokens=self._context_tokens(options, session)))
         total_ns = perf_counter_ns() - arrived

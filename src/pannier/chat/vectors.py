@@ -3,7 +3,7 @@
 import math
 from array import array
 
-from pannier.engine.work import Vectors
+from pannier.engine.ipc.work import Vectors
 from pannier.errors import RunnerError
 
 _GIVE_PROBABILITIES = ("qwen3", "qwen3vl")  # other rerankers give logits

@@ -54,8 +54,8 @@ def _build(_: Settings) -> Check:
     yield "Engine", f"llama-cpp-python {version('llama-cpp-python')}"
     yield "Backends", ", ".join(build.backends)
     yield from map(Finding, build.warnings)
-    if children.list_devices("pannier.engine.probing") is None:
-        yield Finding("llama.cpp fails to start; `python -m pannier.engine.probing` shows why.", fatal=True)
+    if children.list_devices("pannier.engine.programs.probe") is None:
+        yield Finding("llama.cpp fails to start; `python -m pannier.engine.programs.probe` shows why.", fatal=True)
 
 
 def _devices(settings: Settings) -> Check:

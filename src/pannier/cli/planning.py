@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from pannier.cli.terminal import printable, table
 from pannier.devices import host
 from pannier.errors import NotFoundError, PannierError
+from pannier.fleet.load_options import configured_options
 from pannier.fleet.placing import Placer
-from pannier.fleet.wishes import standing_wishes
-from pannier.planner.plan import Device, Files, Plan, Share, Wishes, describe
+from pannier.planner.plan import Device, Files, LoadOptions, Plan, Share, describe
 from pannier.settings import Settings
 from pannier.store import layouts
 from pannier.store.header import HeaderError, read_header
@@ -31,18 +31,21 @@ def show(
 ) -> None:
     settings = Settings.from_env()
     placer = Placer(settings)
-    with _model(model, settings) as (files, wishes):
+    with _model(model, settings) as (files, options):
         files = replace(files, projector=_gguf(Path(projector))) if projector else files
         if cards is None:
             devices = placer.probe()
         else:
-            devices, wishes = [*_imagined(cards), host.probe(settings.ram_bytes)], replace(wishes, devices=None)
+            devices, options = (
+                [*_imagined(cards), host.probe(settings.ram_bytes)],
+                replace(options, devices=None),
+            )
         if ram is not None:
             devices[-1] = replace(devices[-1], free_bytes=ram, total_bytes=ram)
-        plan = placer.plan(files, devices, replace(wishes, pool_tokens=num_ctx), 0)
+        plan = placer.plan(files, devices, replace(options, pool_tokens=num_ctx), 0)
         longest = min(plan.context, plan.trained_tokens)
         if longest < plan.trained_tokens and not (as_json and plan.fits):
-            longest = max(longest, placer.largest_context(files, devices, wishes))
+            longest = max(longest, placer.largest_context(files, devices, options))
     if as_json:
         print(json.dumps(describe(plan if plan.fits else replace(plan, context=longest))))
     else:
@@ -54,11 +57,11 @@ def _imagined(sizes: list[int]) -> list[Device]:
 
 
 @contextmanager
-def _model(name: str, settings: Settings) -> Iterator[tuple[Files, Wishes]]:
+def _model(name: str, settings: Settings) -> Iterator[tuple[Files, LoadOptions]]:
     """The files of a GGUF, a stored model, or one that is not downloaded, of which only the header is fetched."""
-    wishes = standing_wishes(settings, settings.for_model(name))
+    options = configured_options(settings, settings.for_model(name))
     if Path(name).is_file() or (name.lower().endswith(".gguf") and ":" not in Path(name).name):
-        yield Files(_gguf(Path(name))), wishes
+        yield Files(_gguf(Path(name))), options
         return
     try:
         stored = Store(settings.models_dir, settings.cache_dir).get(name)
@@ -66,13 +69,16 @@ def _model(name: str, settings: Settings) -> Iterator[tuple[Files, Wishes]]:
         from pannier.store.remote.stand_in import stand_in  # with the HTTP client, slow to import
 
         with tempfile.TemporaryDirectory() as folder:
-            yield stand_in(name, settings, Path(folder)), wishes
+            yield stand_in(name, settings, Path(folder)), options
     else:
         asked = {key: value for key, value in stored.parameters.items() if isinstance(value, int) and value >= 0}
-        wishes = replace(
-            wishes, gpu_layers=asked.get("num_gpu"), main_gpu=asked.get("main_gpu"), batch_tokens=asked.get("num_batch")
+        options = replace(
+            options,
+            gpu_layers=asked.get("num_gpu"),
+            main_gpu=asked.get("main_gpu"),
+            batch_tokens=asked.get("num_batch"),
         )
-        yield layouts.runnable(stored, settings.cache_dir), wishes
+        yield layouts.runnable(stored, settings.cache_dir), options
 
 
 def _gguf(path: Path) -> str:

@@ -27,7 +27,7 @@ def worker(listen: str, memory: int | None, allow_unauthenticated: bool) -> None
     os.environ.update({**PROCESS_ENVIRONMENT, **os.environ})
 
     from pannier.devices import cores, host, workers
-    from pannier.engine.worker import Worker
+    from pannier.engine.llama.worker import Worker
 
     offer = Worker(memory, host.free_bytes)
     offered = ", ".join(f"{format_size(size)} of {name}" for name, size in offer.offered().items())

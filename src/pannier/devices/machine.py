@@ -39,7 +39,7 @@ class Machine:
             return [nvidia.probe(card, memory) for card in cards]
         if not backends - {"cuda"}:
             return []
-        if (found := children.list_devices("pannier.engine.probing")) is None:
+        if (found := children.list_devices("pannier.engine.programs.probe")) is None:
             log.warning("The GPU driver failed or hung when asked for its devices, so none is used for this load.")
         return found or []
 

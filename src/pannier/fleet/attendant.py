@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 
-from pannier.engine import protocol
-from pannier.engine.work import Output
+from pannier.engine.ipc import protocol
+from pannier.engine.ipc.work import Output
 from pannier.errors import DoesNotFitError, PannierError
 from pannier.fleet.resident import Resident, Runner
 from pannier.fleet.room import RoomFinder
@@ -25,7 +25,7 @@ class Attendant:
         self._finder = finder
         self._arriving = protocol.Assembly()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._starved: protocol.Starved | None = None
+        self._starved: protocol.PoolShort | None = None
         self._process.listener = self._receive
 
     def deliver(self, snapshot_id: str) -> None:
@@ -40,7 +40,7 @@ class Attendant:
                     self.ready.set_result(None)
             case protocol.Piece():
                 self._arriving.add(report)
-            case protocol.Shelved(snapshot, replaces):
+            case protocol.Saved(snapshot, replaces):
                 self._snapshots.discard(self._kind, replaces)
                 if dropped := self._snapshots.put(self._kind, snapshot, self._arriving.take()):
                     self._process.send(protocol.Forget(dropped))
@@ -48,7 +48,7 @@ class Attendant:
                 self._snapshots.discard(self._kind, snapshot_ids)
             case protocol.Wanted(snapshot_id):
                 self.deliver(snapshot_id)
-            case protocol.Starved() if not self._runner.resizing:
+            case protocol.PoolShort() if not self._runner.resizing:
                 relieving, self._starved = self._starved, report
                 if not relieving:
                     self._spawn(self._relieve())
@@ -74,7 +74,7 @@ class Attendant:
         finally:
             self._starved, self._process.excused = None, False
 
-    async def _grow(self, need: protocol.Starved) -> bool:
+    async def _grow(self, need: protocol.PoolShort) -> bool:
         """Enlarge the pool in place or, if a request cannot go on otherwise, have the model placed again."""
         resident, runner = self._resident, self._runner
         plan = await self._finder.grown(resident, runner, need.wanted_tokens, self._snapshots.size)

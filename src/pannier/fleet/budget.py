@@ -33,7 +33,7 @@ class HostBudget:
 
     def _spare(self) -> int:
         runners = [runner for resident in self._residents if (runner := resident.live_runner)]
-        planned = sum(runner.plan.shares[-1].total for runner in runners)
-        coming = sum(runner.plan.shares[-1].total for runner in runners if not runner.facts)
+        planned = sum(runner.plan.host_share.total for runner in runners)
+        coming = sum(runner.plan.host_share.total for runner in runners if not runner.facts)
         now = host.probe(self._settings.ram_bytes)
         return max(0, min(now.total_bytes - planned, now.free_bytes + self.snapshots.size - coming))

@@ -9,12 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from pannier.devices.environment import PROCESS_ENVIRONMENT, runner_environment
-from pannier.engine import dry_runs
-from pannier.engine.dry_runs import AskAccepts, AskSurvey, AskTraits, AskUsage, DryRunner, Question
+from pannier.engine.ipc import dry_runs
+from pannier.engine.ipc.dry_runs import AskAccepts, AskSurvey, AskTraits, AskUsage, DryRunner, Question
 from pannier.errors import RunnerError
-from pannier.fleet.notebook import Notebook
+from pannier.fleet.measurements import MeasurementCache
 from pannier.planner.costs import Survey, Traits, Usage
-from pannier.planner.plan import HOST, Files, Placement, Shape, worker_of
+from pannier.planner.plan import HOST, ContextShape, Files, Placement, worker_of
 
 T = TypeVar("T")
 log = logging.getLogger("pannier.fleet")
@@ -26,8 +26,8 @@ class MeasuredCosts:
     Only the GPUs in `reachable` are really touched; stand-ins play every other device.
     """
 
-    def __init__(self, files: Files, notebook: Notebook, reachable: Collection[str]) -> None:
-        self._files, self._notebook, self._reachable = files, notebook, reachable
+    def __init__(self, files: Files, measurements: MeasurementCache, reachable: Collection[str]) -> None:
+        self._files, self._measurements, self._reachable = files, measurements, reachable
         self._children: dict[tuple[str, ...], DryRunner] = {}  # by the NVIDIA cards that they see
         self._traits: Traits | None = None
         self._adapter_bytes = sum(Path(adapter).stat().st_size for adapter in files.adapters)
@@ -38,7 +38,7 @@ class MeasuredCosts:
     def __exit__(self, *_: object) -> None:
         for child in self._children.values():
             child.close()
-        self._notebook.save()
+        self._measurements.save()
 
     @property
     def traits(self) -> Traits:
@@ -48,12 +48,12 @@ class MeasuredCosts:
     def accepts(self, cache_type: str) -> bool:
         return self._ask(AskAccepts(cache_type), bool)
 
-    def survey(self, shape: Shape) -> Survey:
+    def survey(self, shape: ContextShape) -> Survey:
         survey = self._ask(AskSurvey(shape), Survey)
         layers = (replace(layer, weights=layer.weights + self._adapters(1)) for layer in survey.layers)
         return replace(survey, layers=tuple(layers))
 
-    def measure(self, placement: Placement, shape: Shape) -> dict[str, Usage]:
+    def measure(self, placement: Placement, shape: ContextShape) -> dict[str, Usage]:
         try:
             usage = self._usage(placement, shape)
         except RunnerError as error:
@@ -66,10 +66,10 @@ class MeasuredCosts:
         counts[HOST] = self.traits.layer_count - sum(counts.values())
         return {key: replace(each, weights=each.weights + self._adapters(counts[key])) for key, each in usage.items()}
 
-    def _usage(self, placement: Placement, shape: Shape) -> dict[str, Usage]:
+    def _usage(self, placement: Placement, shape: ContextShape) -> dict[str, Usage]:
         ids = [device_id for device_id, _ in placement.layers]
         question = _question(placement, shape, real=ids)
-        if self._notebook.get(_key(question)) is None:  # what a GPU once said beats what its stand-in says now
+        if self._measurements.get(_key(question)) is None:  # what a GPU once said beats what its stand-in says now
             question = _question(placement, shape, real=self._reachable)
         usage = self._ask(question, dict[str, Usage])
         names = [name for name, _ in question.placement.layers]
@@ -82,9 +82,9 @@ class MeasuredCosts:
         return self._adapter_bytes * layer_count // self.traits.layer_count
 
     def _ask(self, question: Question, kind: type[T]) -> T:
-        if (answer := self._notebook.get(key := _key(question))) is None:
+        if (answer := self._measurements.get(key := _key(question))) is None:
             answer = self._child(question.placement if isinstance(question, AskUsage) else Placement()).ask(question)
-            self._notebook.put(key, answer)
+            self._measurements.put(key, answer)
         return msgspec.json.decode(answer, type=kind)
 
     def _child(self, placement: Placement) -> DryRunner:
@@ -96,7 +96,7 @@ class MeasuredCosts:
         return self._children[cards]
 
 
-def _question(placement: Placement, shape: Shape, real: Collection[str]) -> AskUsage:
+def _question(placement: Placement, shape: ContextShape, real: Collection[str]) -> AskUsage:
     """Stand-ins are named by their place alone, so one answer serves any devices in the same roles."""
 
     def name(index: int, device_id: str) -> str:

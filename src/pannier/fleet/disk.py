@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from pannier.engine.protocol import Snapshot
+from pannier.engine.ipc.protocol import Snapshot
 
 _MAGIC = b"pannier snapshot 1\n"
 _MAX_HEADER_BYTES = 64 << 20

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from pannier.engine import protocol
+from pannier.engine.ipc import protocol
 from pannier.errors import BusyError
+from pannier.fleet.load_options import configured_options, merged
 from pannier.fleet.loader import Loader
 from pannier.fleet.resident import Resident, Runner
 from pannier.fleet.session import Session
 from pannier.fleet.status import Loaded
-from pannier.fleet.wishes import merged, standing_wishes
-from pannier.planner.plan import Wishes
+from pannier.planner.plan import LoadOptions
 from pannier.settings import Settings
 from pannier.store.model import StoredModel
 
@@ -45,9 +45,11 @@ class Fleet:
         await self._loader.budget.snapshots.close()
 
     @asynccontextmanager
-    async def open(self, model: StoredModel, wishes: Wishes, keep_alive_s: float | None) -> AsyncIterator[Session]:
+    async def open(
+        self, model: StoredModel, options: LoadOptions, keep_alive_s: float | None
+    ) -> AsyncIterator[Session]:
         """Use a model, loading it if need be."""
-        resident = self._resident_for(model, wishes, keep_alive_s)
+        resident = self._resident_for(model, options, keep_alive_s)
         session = Session(resident, self._admit)
         resident.sessions.add(session)
         self._settle(resident)
@@ -96,7 +98,7 @@ class Fleet:
     def snapshot_bytes(self) -> int:
         return self._loader.budget.snapshots.size
 
-    def _resident_for(self, model: StoredModel, wishes: Wishes, keep_alive_s: float | None) -> Resident:
+    def _resident_for(self, model: StoredModel, options: LoadOptions, keep_alive_s: float | None) -> Resident:
         settings = self._settings
         resident = self._residents.get(_key(model))
         must_wait = resident is None or len(resident.sessions) >= _slots(resident)
@@ -107,7 +109,7 @@ class Fleet:
             )
         if resident is None:
             chosen = settings.for_model(model.name)
-            standing = standing_wishes(settings, chosen)
+            standing = configured_options(settings, chosen)
             resident = Resident(model, standing, settings.keep_alive_s, chosen.pinned, settings.stall_timeout_s)
             self._residents[_key(model)] = resident
         resident.model = model
@@ -115,8 +117,8 @@ class Fleet:
             resident.keep_alive_s = keep_alive_s
         elif not resident.sessions and not _slots(resident):  # a new load, though the last runner may not be gone yet
             resident.keep_alive_s = settings.keep_alive_s
-        if (wishes := merged(resident.wishes, wishes)) != resident.wishes:
-            resident.wishes = wishes
+        if (options := merged(resident.options, options)) != resident.options:
+            resident.options = options
             self._loader.drain(resident)
         return resident
 
@@ -163,7 +165,7 @@ class Fleet:
     def _share_cores(self) -> None:
         """Threads wait for each other at every operation, so two models that each took all cores would crawl."""
         runners = [runner for resident in self._residents.values() if (runner := resident.live_runner)]
-        busy = [runner for runner in runners if runner.sessions and runner.plan.shares[-1].layers]
+        busy = [runner for runner in runners if runner.sessions and runner.plan.host_share.layers]
         for runner in busy:
             if runner.sharing != len(busy):
                 runner.sharing = len(busy)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from pannier.devices.cores import thread_count
 from pannier.devices.environment import runner_environment
-from pannier.engine import protocol
+from pannier.engine.ipc import protocol
 from pannier.errors import DoesNotFitError, RunnerError
 from pannier.fleet.attendant import Attendant
 from pannier.fleet.budget import HostBudget
@@ -52,13 +52,13 @@ class Loader:
         async with self._turn:
             unexplained = 0
             for _ in range(_ATTEMPTS):
-                setbacks = resident.setbacks
+                backoff = resident.backoff
                 runner = await self._start(resident, files, await self._make_room(resident, files))
                 if runner.facts:
                     runner.sessions |= resident.waiting
                     return runner
                 failure = runner.process.failure
-                unexplained += resident.setbacks is setbacks
+                unexplained += resident.backoff is backoff
                 hopeless = runner.process.stalled or (failure and not failure.out_of_memory)
                 if hopeless or unexplained == _UNEXPLAINED_FAILURES:
                     break
@@ -120,7 +120,7 @@ class Loader:
         kind = snapshot_kind(files, plan.shape)
         snapshots = await self.budget.snapshots.catalogue(kind)
         process = await self.spare.take()
-        threads = resident.wishes.threads or settings.threads or thread_count()
+        threads = resident.options.threads or settings.threads or thread_count()
         runner = resident.runner = Runner(process, files, plan, room.context_tokens, threads)
         attendant = Attendant(resident, runner, kind, self.budget.snapshots, self._finder)
         runner.autopsy = asyncio.create_task(self._examine(resident, runner))
@@ -134,9 +134,9 @@ class Loader:
                 files,
                 plan.placement,
                 plan.shape,
-                runner_environment(plan.placement) | resident.setbacks.environment,
+                runner_environment(plan.placement) | resident.backoff.environment,
                 threads,
-                resident.wishes.use_mmap,
+                resident.options.use_mmap,
                 rehearse,
                 settings.speculation,
                 snapshots,
@@ -176,7 +176,7 @@ class Loader:
             device_id = next(iter(runner.plan.placement.device_ids), HOST)
         if device_id:
             in_a_step = runner.facts is not None and not runner.resizing
-            resident.setbacks = resident.setbacks.after(runner.plan, device_id, in_a_step=in_a_step)
+            resident.backoff = resident.backoff.after(runner.plan, device_id, in_a_step=in_a_step)
         if process.stalled and runner.facts:
             resident.patience_s *= 1.5  # in case it was only slow
         self.recoveries["device" if device_id else "stall" if process.stalled else "crash"] += 1

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from pannier.devices import nvidia, workers
 from pannier.devices.machine import Machine
 from pannier.fleet.costs import MeasuredCosts
-from pannier.fleet.notebook import Notebook, notebook_name
+from pannier.fleet.measurements import MeasurementCache, measurements_name
 from pannier.planner import blame, fitting, reserves, search
-from pannier.planner.plan import Device, Files, Plan, Wishes, is_cuda, worker_of
+from pannier.planner.plan import Device, Files, LoadOptions, Plan, is_cuda, worker_of
 from pannier.settings import Settings
 
 
@@ -18,7 +18,7 @@ class Placer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._machine = Machine(settings.workers, settings.ram_bytes)
-        self._open = functools.lru_cache(32)(lambda name: Notebook(settings.cache_dir / "plans" / name))
+        self._open = functools.lru_cache(32)(lambda name: MeasurementCache(settings.cache_dir / "plans" / name))
         self._gpu_free: dict[str, int] = {}  # by the latest probe, which callers' adjustments do not change
         self._gpu_free_before: dict[Files, dict[str, int]] = {}  # when each model was last planned
 
@@ -28,37 +28,39 @@ class Placer:
         self._gpu_free = {device.id: device.free_bytes for device in devices if device.kind == "gpu"}
         return devices
 
-    def plan(self, files: Files, devices: Sequence[Device], wishes: Wishes, min_tokens: int) -> Plan:
+    def plan(self, files: Files, devices: Sequence[Device], options: LoadOptions, min_tokens: int) -> Plan:
         """The best plan whose pool holds `min_tokens`. If it does not fit, its reasons give the numbers."""
         if self._gpu_free:
             self._gpu_free_before[files] = self._gpu_free
         with self._costs(files) as costs:
-            return search.plan(costs, self._with_reserves(files, devices), wishes, min_tokens)
+            return search.plan(costs, self._with_reserves(files, devices), options, min_tokens)
 
     def grown(self, files: Files, plan: Plan, devices: Sequence[Device], pool_tokens: int) -> Plan | None:
         """The same placement with a larger pool, if the old context is freed first. Powers of two need no dry run."""
         with self._costs(files) as costs:
             return fitting.grown(costs, plan, self._with_reserves(files, devices), pool_tokens)
 
-    def largest_context(self, files: Files, devices: Sequence[Device], wishes: Wishes) -> int:
+    def largest_context(self, files: Files, devices: Sequence[Device], options: LoadOptions) -> int:
         """The longest request under any placement, up to the trained length. No GPU is touched to find it."""
-        with MeasuredCosts(files, self._notebook(files), reachable=()) as costs:
-            return search.largest_context(costs, self._with_reserves(files, devices), wishes)
+        with MeasuredCosts(files, self._measurements(files), reachable=()) as costs:
+            return search.largest_context(costs, self._with_reserves(files, devices), options)
 
     def needs_rehearsal(self, files: Files, plan: Plan) -> bool:
         """A device's driver takes memory of its own on the first hard steps, unless this plan has been through them."""
-        return bool(plan.placement.device_ids) and self._notebook(files).get(_rehearsal_key(plan)) is None
+        return bool(plan.placement.device_ids) and self._measurements(files).get(_rehearsal_key(plan)) is None
 
     def remember_rehearsal(self, files: Files, plan: Plan, pid: int) -> None:
         """Note what the runner's driver has taken beyond the plan. Call it straight after the rehearsal."""
-        notebook = self._notebook(files)
+        measurements = self._measurements(files)
         for share in (share for share in plan.shares if is_cuda(share.id)):
             before = self._gpu_free_before.get(files, {}).get(share.id)
             extra = reserves.driver_bytes(share, nvidia.held_by(share.id, pid), before, nvidia.free_bytes(share.id))
             if extra is not None:
-                notebook.put(_driver_key(share.id), b"%d" % max(extra, self._driver_bytes(notebook, share.id) or 0))
-        notebook.put(_rehearsal_key(plan), b"")
-        notebook.save()
+                measurements.put(
+                    _driver_key(share.id), b"%d" % max(extra, self._driver_bytes(measurements, share.id) or 0)
+                )
+        measurements.put(_rehearsal_key(plan), b"")
+        measurements.save()
 
     def culprit(self, log_tail: str, plan: Plan) -> str | None:
         """The device to charge a failure to. Call it once the runner is gone: its workers are asked if they live."""
@@ -68,23 +70,25 @@ class Placer:
         silent = (device_id for device_id, (address, _) in used.items() if workers.probe(address)[0].problem)
         return next(silent, None)
 
-    def _notebook(self, files: Files) -> Notebook:
-        return self._open(notebook_name(files))
+    def _measurements(self, files: Files) -> MeasurementCache:
+        return self._open(measurements_name(files))
 
     def _costs(self, files: Files) -> MeasuredCosts:
         reachable = [device_id for device_id, free in self._gpu_free.items() if free >= reserves.DRY_RUN_BYTES]
-        return MeasuredCosts(files, self._notebook(files), reachable)
+        return MeasuredCosts(files, self._measurements(files), reachable)
 
     def _with_reserves(self, files: Files, devices: Sequence[Device]) -> list[Device]:
-        notebook, overhead = self._notebook(files), self._settings.gpu_overhead_bytes
+        measurements, overhead = self._measurements(files), self._settings.gpu_overhead_bytes
         return [
-            replace(device, reserve_bytes=reserves.reserve(device, self._driver_bytes(notebook, device.id), overhead))
+            replace(
+                device, reserve_bytes=reserves.reserve(device, self._driver_bytes(measurements, device.id), overhead)
+            )
             for device in devices
         ]
 
     @staticmethod
-    def _driver_bytes(notebook: Notebook, device_id: str) -> int | None:
-        noted = notebook.get(_driver_key(device_id))
+    def _driver_bytes(measurements: MeasurementCache, device_id: str) -> int | None:
+        noted = measurements.get(_driver_key(device_id))
         return None if noted is None else int(noted)
 
 

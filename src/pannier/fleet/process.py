@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import cast
 
 from pannier.devices.environment import PROCESS_ENVIRONMENT
-from pannier.engine import protocol
-from pannier.engine.work import Output
+from pannier.engine.ipc import protocol
+from pannier.engine.ipc.work import Output
 
 Result = Output | protocol.Reply
 
@@ -86,7 +86,7 @@ class RunnerProcess(asyncio.SubprocessProtocol):
     @classmethod
     async def start(cls) -> "RunnerProcess":
         environment = {**PROCESS_ENVIRONMENT, **os.environ}
-        command = (sys.executable, "-P", "-m", "pannier.engine.runner")
+        command = (sys.executable, "-P", "-m", "pannier.engine.programs.runner")
         # In a session of its own, Ctrl+C reaches only the server, which lets the answers finish.
         _, process = await asyncio.get_running_loop().subprocess_exec(
             cls, *command, env=environment, start_new_session=True

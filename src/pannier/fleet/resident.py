@@ -4,10 +4,10 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
-from pannier.engine.work import Facts
+from pannier.engine.ipc.work import Facts
+from pannier.fleet.backoff import Backoff
 from pannier.fleet.process import RunnerProcess
-from pannier.fleet.setbacks import Setbacks
-from pannier.planner.plan import Files, Plan, Wishes
+from pannier.planner.plan import Files, LoadOptions, Plan
 from pannier.store.model import StoredModel
 
 
@@ -36,7 +36,7 @@ class Runner:
 @dataclass(eq=False, slots=True)
 class Resident:
     model: StoredModel
-    wishes: Wishes
+    options: LoadOptions
     keep_alive_s: float
     pinned: bool
     patience_s: float
@@ -45,7 +45,7 @@ class Resident:
     sessions: set[object] = field(default_factory=set)
     waiting: set[object] = field(default_factory=set)  # the sessions that the load in hand will admit
     min_tokens: int = 0
-    setbacks: Setbacks = field(default_factory=Setbacks)
+    backoff: Backoff = field(default_factory=Backoff)
     trial: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a request that is suspected of a crash
     used_at: float = field(default_factory=time.time)
     expiry: asyncio.TimerHandle | None = None

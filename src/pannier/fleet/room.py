@@ -47,7 +47,7 @@ class RoomFinder:
         self, resident: Resident, files: Files, min_tokens: int, snapshot_bytes: int, loaded: dict[Resident, Plan]
     ) -> Room:
         probed = self._probe(loaded)
-        wishes = resident.setbacks.temper(resident.wishes)
+        options = resident.backoff.applied_to(resident.options)
         others = [other for other in loaded if other is not resident]
         evictable = [other for other in others if not other.pinned]
         surplus = len(others) + 1 - (self._max_loaded or len(others) + 1)
@@ -60,10 +60,10 @@ class RoomFinder:
         def devices(victims: list[Resident]) -> list[Device]:
             staying = [loaded[other] for other in others if other not in victims]
             leaving = [plan for other, plan in loaded.items() if other in victims or other is resident]
-            return resident.setbacks.limit(eviction.available(probed, staying, leaving, snapshot_bytes))
+            return resident.backoff.limit(eviction.available(probed, staying, leaving, snapshot_bytes))
 
         def plan(victims: list[Resident]) -> Plan:
-            return self._placer.plan(files, devices(victims), wishes, min_tokens)
+            return self._placer.plan(files, devices(victims), options, min_tokens)
 
         ideal = plan(evictable)
         if not ideal.fits:
@@ -71,7 +71,7 @@ class RoomFinder:
         victims = eviction.fewest(evictable, lambda some: len(some) >= surplus and eviction.as_good(plan(some), ideal))
         context = ideal.context
         if context < ideal.trained_tokens:
-            context = max(context, self._placer.largest_context(files, devices(evictable), wishes))
+            context = max(context, self._placer.largest_context(files, devices(evictable), options))
         return Room(ideal if victims == evictable else plan(victims), victims, min(context, ideal.trained_tokens))
 
     def _grown(
@@ -79,7 +79,7 @@ class RoomFinder:
     ) -> Plan | None:
         plan = runner.plan
         devices = eviction.available(self._probe(loaded), list(loaded.values()), [], snapshot_bytes)
-        devices = resident.setbacks.limit(devices, held=plan)
+        devices = resident.backoff.limit(devices, held=plan)
         pool_tokens = 1 << (wanted_tokens - 1).bit_length()
         while pool_tokens > plan.shape.pool_tokens:
             if grown := self._placer.grown(runner.files, plan, devices, pool_tokens):

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from pannier.engine import protocol
-from pannier.engine.work import Facts, Image, Job, Output, Passages, Prompt, Vectors
+from pannier.engine.ipc import protocol
+from pannier.engine.ipc.work import Facts, Image, Job, Output, Passages, Prompt, Vectors
 from pannier.errors import RunnerError
 from pannier.fleet.process import Channel, Result, RunnerLostError
 from pannier.fleet.resident import Resident, Runner

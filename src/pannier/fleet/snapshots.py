@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from msgspec import msgpack
 
 from pannier import llama_build
-from pannier.engine.protocol import Snapshot
+from pannier.engine.ipc.protocol import Snapshot
 from pannier.fleet.disk import DiskTier
-from pannier.planner.plan import Files, Shape
+from pannier.planner.plan import ContextShape, Files
 
 _LARGEST_GUESS_BYTES = 1 << 30
 _MOST = 512  # every prompt is compared with each
 
 
-def snapshot_kind(files: Files, shape: Shape) -> str:
+def snapshot_kind(files: Files, shape: ContextShape) -> str:
     """Names all that a saved state depends on. It restores across pool sizes, slot counts and placements."""
     return snapshot_family(files) + _digest((shape.cache_type, shape.flash_attention, llama_build.fingerprint()))
 

@@ -1,1 +1,1 @@
-"""Devices, measured costs and wishes to a plan with its reasons. No I/O."""
+"""Devices, measured costs and options to a plan with its reasons. No I/O."""

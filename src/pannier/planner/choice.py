@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Sequence
 
 from pannier.errors import InvalidRequestError
-from pannier.planner.plan import HOST, Device, Wishes
+from pannier.planner.plan import HOST, Device, LoadOptions
 
 MOST_DEVICES = 14  # ggml schedules 16 backends, of which the CPU and its BLAS are two
 
 
-def allowed(devices: Sequence[Device], wishes: Wishes) -> list[Device]:
-    """The devices that the wishes leave, without the host."""
+def allowed(devices: Sequence[Device], options: LoadOptions) -> list[Device]:
+    """The devices that the options leave, without the host."""
     chosen = [device for device in devices if device.id != HOST]
-    if wishes.gpu_layers == 0:
+    if options.gpu_layers == 0:
         return []
-    if wishes.main_gpu is not None and chosen:
-        if not 0 <= wishes.main_gpu < len(chosen):
-            raise InvalidRequestError(f"main_gpu is {wishes.main_gpu}, but the devices are 0 to {len(chosen) - 1}")
-        chosen = [chosen[wishes.main_gpu]]
-    if wishes.devices is not None:
-        named = {_named(devices, name).id for name in wishes.devices}
+    if options.main_gpu is not None and chosen:
+        if not 0 <= options.main_gpu < len(chosen):
+            raise InvalidRequestError(f"main_gpu is {options.main_gpu}, but the devices are 0 to {len(chosen) - 1}")
+        chosen = [chosen[options.main_gpu]]
+    if options.devices is not None:
+        named = {_named(devices, name).id for name in options.devices}
         chosen = [device for device in chosen if device.id in named]
     return chosen
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from pannier.planner.plan import Placement, Shape
+from pannier.planner.plan import ContextShape, Placement
 
 
 class Usage(Struct, frozen=True, array_like=True):
@@ -58,8 +58,8 @@ class Costs(Protocol):
 
     def accepts(self, cache_type: str) -> bool: ...
 
-    def survey(self, shape: Shape) -> Survey: ...
+    def survey(self, shape: ContextShape) -> Survey: ...
 
-    def measure(self, placement: Placement, shape: Shape) -> dict[str, Usage]:
+    def measure(self, placement: Placement, shape: ContextShape) -> dict[str, Usage]:
         """By device id, the host included and the projector not."""
         ...

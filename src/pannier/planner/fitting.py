@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pannier.planner import reserves, shapes
 from pannier.planner.costs import Costs, Usage
-from pannier.planner.plan import HOST, Device, Placement, Plan, Shape, Share
+from pannier.planner.plan import HOST, ContextShape, Device, Placement, Plan, Share
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Fitter:
     costs: Costs
     devices: Sequence[Device]
 
-    def check(self, placement: Placement, shape: Shape) -> Plan:
+    def check(self, placement: Placement, shape: ContextShape) -> Plan:
         """The plan for exactly this, by a dry run. Its context is only its pool, until `completed`."""
         usage = self.costs.measure(placement, shape)
         used = (*placement.device_ids, HOST)
@@ -73,7 +73,7 @@ class Fitter:
     def _resized(self, plan: Plan, pool_tokens: int) -> Plan:
         return self.check(plan.placement, replace(plan.shape, pool_tokens=pool_tokens))
 
-    def _share(self, device: Device, placement: Placement, shape: Shape, usage: Usage) -> Share:
+    def _share(self, device: Device, placement: Placement, shape: ContextShape, usage: Usage) -> Share:
         traits, counts = self.costs.traits, dict(placement.layers)
         on_host = device.id == HOST
         return Share(

@@ -39,7 +39,7 @@ class Device(Struct, frozen=True):
     problem: str = ""  # why it has no room, if it could not be probed
 
 
-class Wishes(Struct, frozen=True):
+class LoadOptions(Struct, frozen=True):
     """What the operator and the request ask of a load. None leaves the choice to the planner."""
 
     gpu_layers: int | None = None
@@ -55,7 +55,7 @@ class Wishes(Struct, frozen=True):
     spread: bool = False
 
 
-class Shape(Struct, frozen=True):
+class ContextShape(Struct, frozen=True):
     """The dimensions of a llama.cpp context."""
 
     pool_tokens: int
@@ -110,12 +110,16 @@ class Plan(Struct, frozen=True):
 
     fits: bool
     context: int  # the largest pool that fits with this placement
-    shape: Shape
+    shape: ContextShape
     placement: Placement
     shares: tuple[Share, ...]  # the host last
     reasons: tuple[str, ...] = ()
     trained_tokens: int = 0
     workspace_bytes: int = 0  # a part of the host's reserve
+
+    @property
+    def host_share(self) -> Share:
+        return self.shares[-1]
 
 
 class Files(Struct, frozen=True):
@@ -125,6 +129,8 @@ class Files(Struct, frozen=True):
     projector: str | None = None
     adapters: tuple[str, ...] = ()
     overrides: tuple[tuple[str, int | float | str], ...] = ()  # GGUF keys, and the values to read in their place
+    more_weights: tuple[str, ...] = ()  # the further shards of a split GGUF
+    identity: str = ""  # the same for the same contents, wherever the files lie
 
 
 def describe(plan: Plan) -> dict[str, Any]:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from pannier.planner import choice
 from pannier.planner.fitting import Fitter
-from pannier.planner.plan import HOST, Plan, Wishes
+from pannier.planner.plan import HOST, LoadOptions, Plan
 from pannier.units import format_size
 
 
-def explain(plan: Plan, fitter: Fitter, wishes: Wishes) -> tuple[str, ...]:
-    main = _on_host(plan, fitter, wishes) if plan.fits else [_shortfall(plan, fitter)]
+def explain(plan: Plan, fitter: Fitter, options: LoadOptions) -> tuple[str, ...]:
+    main = _on_host(plan, fitter, options) if plan.fits else [_shortfall(plan, fitter)]
     problems = (f"{device.name} is not used: {device.problem}." for device in fitter.devices if device.problem)
-    return (*main, *problems, *_cache(plan, fitter, wishes))
+    return (*main, *problems, *_cache(plan, fitter, options))
 
 
 def _shortfall(plan: Plan, fitter: Fitter) -> str:
@@ -24,15 +24,15 @@ def _shortfall(plan: Plan, fitter: Fitter) -> str:
     )
 
 
-def _on_host(plan: Plan, fitter: Fitter, wishes: Wishes) -> Iterator[str]:
-    host, traits = plan.shares[-1], fitter.costs.traits
-    devices = choice.ranked(choice.allowed(fitter.devices, wishes))
+def _on_host(plan: Plan, fitter: Fitter, options: LoadOptions) -> Iterator[str]:
+    host, traits = plan.host_share, fitter.costs.traits
+    devices = choice.ranked(choice.allowed(fitter.devices, options))
     if not devices:
-        yield f"Everything is on the CPU because {_no_device(fitter, wishes)}."
+        yield f"Everything is on the CPU because {_no_device(fitter, options)}."
         return
-    limited = wishes.gpu_layers == traits.layer_count - host.layers
+    limited = options.gpu_layers == traits.layer_count - host.layers
     if host.layers and limited:
-        yield f"{host.layers} of {traits.layer_count} layers are on the CPU because num_gpu is {wishes.gpu_layers}."
+        yield f"{host.layers} of {traits.layer_count} layers are on the CPU because num_gpu is {options.gpu_layers}."
     if plan.placement.host_experts or (host.layers and not limited):
         survey = fitter.costs.survey(plan.shape)
         needed = len(devices) * survey.compute + sum(each.weights + each.experts + each.cache for each in survey.layers)
@@ -50,24 +50,24 @@ def _on_host(plan: Plan, fitter: Fitter, wishes: Wishes) -> Iterator[str]:
         )
 
 
-def _no_device(fitter: Fitter, wishes: Wishes) -> str:
+def _no_device(fitter: Fitter, options: LoadOptions) -> str:
     if all(device.id == HOST for device in fitter.devices):
         return "there is no GPU or worker to use; `pannier doctor` says whether this build misses one"
-    if wishes.gpu_layers == 0:
+    if options.gpu_layers == 0:
         return "num_gpu is 0"
-    if not choice.allowed(fitter.devices, wishes):
+    if not choice.allowed(fitter.devices, options):
         return "the model's settings allow no other device"
     return "no device has memory free beyond its reserve; free some and load the model again"
 
 
 def _left_behind(plan: Plan, layer_count: int) -> str:
-    layers, experts = plan.shares[-1].layers, plan.placement.host_experts
+    layers, experts = plan.host_share.layers, plan.placement.host_experts
     if not layers:
         return f"The experts of the first {experts} layers are"
     return f"{layers} of {layer_count} layers{', and the experts of the rest,' if experts > layers else ''} are"
 
 
-def _cache(plan: Plan, fitter: Fitter, wishes: Wishes) -> Iterator[str]:
-    if wishes.cache_type not in (None, plan.shape.cache_type) and not fitter.costs.traits.pooling:
-        why = "needs flash attention" if wishes.flash_attention is False else "does not suit this model's heads"
-        yield f"The cache is {plan.shape.cache_type} because {wishes.cache_type} {why}."
+def _cache(plan: Plan, fitter: Fitter, options: LoadOptions) -> Iterator[str]:
+    if options.cache_type not in (None, plan.shape.cache_type) and not fitter.costs.traits.pooling:
+        why = "needs flash attention" if options.flash_attention is False else "does not suit this model's heads"
+        yield f"The cache is {plan.shape.cache_type} because {options.cache_type} {why}."

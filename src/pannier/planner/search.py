@@ -1,4 +1,4 @@
-"""The planner: measured costs, devices and wishes go in, and a plan with its reasons comes out."""
+"""The planner: measured costs, devices and options go in, and a plan with its reasons comes out."""
 
 import bisect
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pannier.planner import choice, packing, reasons, shapes
 from pannier.planner.costs import Costs, Survey
 from pannier.planner.fitting import Fitter
-from pannier.planner.plan import HOST, MIB, Device, Placement, Plan, Shape, Wishes
+from pannier.planner.plan import HOST, MIB, ContextShape, Device, LoadOptions, Placement, Plan
 
 CHEAP_ROLLBACK_BYTES = 256 * MIB  # the most that the host gives for speculation on a recurrent model
 _CORRECTIONS = 8
@@ -16,37 +16,37 @@ _CORRECTIONS = 8
 Packer = Callable[[Survey, dict[str, int]], packing.Packing | None]
 
 
-def plan(costs: Costs, devices: Sequence[Device], wishes: Wishes, min_tokens: int) -> Plan:
+def plan(costs: Costs, devices: Sequence[Device], options: LoadOptions, min_tokens: int) -> Plan:
     """The best plan whose pool holds `min_tokens`. Failing that, the nearest, with `fits` false."""
-    search = _Search(costs, devices, wishes, min_tokens)
+    search = _Search(costs, devices, options, min_tokens)
     found = search.best()
     if found.fits:
         found = search.fitter.completed(search.with_rollback(found))
-    return replace(found, reasons=reasons.explain(found, search.fitter, wishes))
+    return replace(found, reasons=reasons.explain(found, search.fitter, options))
 
 
-def largest_context(costs: Costs, devices: Sequence[Device], wishes: Wishes) -> int:
+def largest_context(costs: Costs, devices: Sequence[Device], options: LoadOptions) -> int:
     """The longest request that any placement could hold, up to the trained length. 0 if nothing fits."""
     traits = costs.traits
     longest = min(traits.trained_tokens, shapes.passage_tokens(traits)) if traits.pooling else traits.trained_tokens
-    if _Search(costs, devices, wishes, longest).on_host().fits:
+    if _Search(costs, devices, options, longest).on_host().fits:
         return longest
     pools = [shapes.POOL_STEP, *shapes.round_pools(0, longest - 1), longest]
-    fitting = bisect.bisect(pools, False, key=lambda pool: not _Search(costs, devices, wishes, pool).best().fits)
-    return min(longest, plan(costs, devices, wishes, pools[fitting - 1]).context) if fitting else 0
+    fitting = bisect.bisect(pools, False, key=lambda pool: not _Search(costs, devices, options, pool).best().fits)
+    return min(longest, plan(costs, devices, options, pools[fitting - 1]).context) if fitting else 0
 
 
 class _Search:
-    def __init__(self, costs: Costs, devices: Sequence[Device], wishes: Wishes, min_tokens: int) -> None:
+    def __init__(self, costs: Costs, devices: Sequence[Device], options: LoadOptions, min_tokens: int) -> None:
         self.costs, self.traits, self.host = costs, costs.traits, devices[-1]
         self.fitter = Fitter(costs, devices)
-        self.wishes = replace(wishes, cache_type=_cache_type(costs, wishes))
-        self.devices = choice.ranked(choice.allowed(devices, wishes))
-        wished_layers = -1 if wishes.gpu_layers is None else wishes.gpu_layers
+        self.options = replace(options, cache_type=_cache_type(costs, options))
+        self.devices = choice.ranked(choice.allowed(devices, options))
+        wished_layers = -1 if options.gpu_layers is None else options.gpu_layers
         self.layer_limit = (
             min(wished_layers, self.traits.layer_count) if wished_layers >= 0 else self.traits.layer_count
         )
-        self.least_pool = shapes.padded(min(wishes.pool_tokens or 0, self.traits.trained_tokens) or min_tokens)
+        self.least_pool = shapes.padded(min(options.pool_tokens or 0, self.traits.trained_tokens) or min_tokens)
         self.image_max_tokens = self.traits.projector.image_max_tokens if self.traits.projector else 0
 
     def best(self) -> Plan:
@@ -62,7 +62,7 @@ class _Search:
     def on_host(self) -> Plan:
         placement = Placement(image_max_tokens=self.image_max_tokens)
         for pool in self._pools(max(shapes.FIRST_HOST_POOL, shapes.power_above(self.least_pool)), 0):
-            for shape in shapes.ladder(self.traits, self.wishes, pool):
+            for shape in shapes.ladder(self.traits, self.options, pool):
                 if (found := self.fitter.check(placement, shape)).fits:
                     return found
         return found
@@ -82,7 +82,7 @@ class _Search:
 
     def _pools(self, *preferred: int) -> list[int]:
         """The preferred pools, as far as the request leaves a choice."""
-        if self.wishes.pool_tokens or self.traits.pooling:
+        if self.options.pool_tokens or self.traits.pooling:
             return [self.least_pool]
         return list(dict.fromkeys(max(pool, self.least_pool) for pool in preferred))
 
@@ -94,27 +94,27 @@ class _Search:
                     return self._with_larger_pool(group, shape, projector_stays) or found
         return None
 
-    def _attempts(self, pool: int) -> Iterator[tuple[list[Device], Shape]]:
+    def _attempts(self, pool: int) -> Iterator[tuple[list[Device], ContextShape]]:
         limited = self.layer_limit < self.traits.layer_count
-        ladder = self._split_ladder(pool) if limited else shapes.ladder(self.traits, self.wishes, pool)
+        ladder = self._split_ladder(pool) if limited else shapes.ladder(self.traits, self.options, pool)
         comfortable = [shape for shape in ladder if shapes.is_comfortable(shape, ladder[0])]
-        for group in choice.groups(self.devices, spread=self.wishes.spread):
+        for group in choice.groups(self.devices, spread=self.options.spread):
             yield from ((group, shape) for shape in comfortable)
         for shape in ladder[len(comfortable) :]:
-            yield from ((group, shape) for group in choice.groups(self.devices, spread=self.wishes.spread))
+            yield from ((group, shape) for group in choice.groups(self.devices, spread=self.options.spread))
 
-    def _with_larger_pool(self, group: list[Device], shape: Shape, projector_stays: bool) -> Plan | None:
+    def _with_larger_pool(self, group: list[Device], shape: ContextShape, projector_stays: bool) -> Plan | None:
         limit = max(shapes.first_pool_limit(self.traits), shapes.power_above(shape.pool_tokens))
-        fixed = self.wishes.pool_tokens or self.traits.pooling
+        fixed = self.options.pool_tokens or self.traits.pooling
         larger = [] if fixed else shapes.round_pools(shape.pool_tokens, limit)
         for pool in reversed(larger):
             if found := self._on_group(group, replace(shape, pool_tokens=pool), projector_stays):
                 return found
         return None
 
-    def _on_group(self, group: list[Device], shape: Shape, projector_stays: bool) -> Plan | None:
+    def _on_group(self, group: list[Device], shape: ContextShape, projector_stays: bool) -> Plan | None:
         # Filling the fastest first gains nothing among equals, and even filling leaves the pool room to grow.
-        even = self.wishes.spread or len({choice.pace(device) for device in group}) == 1
+        even = self.options.spread or len({choice.pace(device) for device in group}) == 1
 
         def pack(survey: Survey, rooms: dict[str, int]) -> packing.Packing | None:
             return packing.whole(survey, rooms, self.layer_limit, even=even)
@@ -132,7 +132,7 @@ class _Search:
             packed = packing.most(survey, rooms, self.layer_limit)
             return packed if packed.layer_count else None
 
-        def merit(shape: Shape) -> tuple[int, int]:
+        def merit(shape: ContextShape) -> tuple[int, int]:
             survey = self.costs.survey(shape)
             packed = packing.most(survey, self._rooms(self.devices, survey, HOST), self.layer_limit)
             return -packed.layer_count, packed.host_experts
@@ -144,10 +144,12 @@ class _Search:
                 break
         return found
 
-    def _split_ladder(self, pool: int) -> list[Shape]:
-        return [shapes.for_split(shape, self.wishes) for shape in shapes.ladder(self.traits, self.wishes, pool)]
+    def _split_ladder(self, pool: int) -> list[ContextShape]:
+        return [shapes.for_split(shape, self.options) for shape in shapes.ladder(self.traits, self.options, pool)]
 
-    def _confirmed(self, pack: Packer, group: Sequence[Device], shape: Shape, projector_device: str) -> Plan | None:
+    def _confirmed(
+        self, pack: Packer, group: Sequence[Device], shape: ContextShape, projector_device: str
+    ) -> Plan | None:
         """Pack, dry-run the result, and pack again with the room that the run showed each device to have.
 
         A survey is only nearly right for a device that holds part of a model, since its graph is another.
@@ -170,7 +172,7 @@ class _Search:
                 if packed.layer_count == self.layer_limit and not packed.host_experts:
                     break
             rooms |= {device_id: packed.used[device_id] + spare[device_id] for device_id in overdrawn or packed.used}
-        return min(sound, key=lambda each: (not each.fits, each.shares[-1].weights), default=None)
+        return min(sound, key=lambda each: (not each.fits, each.host_share.weights), default=None)
 
     def _rooms(self, group: Sequence[Device], survey: Survey, projector_device: str) -> dict[str, int]:
         host_room = choice.room(self.host) - survey.host.weights - survey.host.compute
@@ -185,9 +187,9 @@ class _Search:
         return rooms
 
 
-def _cache_type(costs: Costs, wishes: Wishes) -> str:
+def _cache_type(costs: Costs, options: LoadOptions) -> str:
     """A quantised cache needs flash attention, and heads that are a whole number of its blocks."""
-    wished = wishes.cache_type or "f16"
-    if wished == "f16" or costs.traits.pooling or ("q" in wished and wishes.flash_attention is False):
+    wished = options.cache_type or "f16"
+    if wished == "f16" or costs.traits.pooling or ("q" in wished and options.flash_attention is False):
         return "f16"
     return wished if costs.accepts(wished) else "f16"

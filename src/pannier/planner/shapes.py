@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from pannier.planner.costs import Traits
-from pannier.planner.plan import Shape, Wishes
+from pannier.planner.plan import ContextShape, LoadOptions
 
 POOL_STEP = 256  # llama.cpp rounds every pool up to this
 FIRST_HOST_POOL = 512  # on the host a pool is committed when it is made, and that takes time
@@ -42,9 +42,9 @@ def first_pool_limit(traits: Traits) -> int:
     return min(LARGEST_FIRST_POOL, padded(4 * traits.trained_tokens))
 
 
-def ladder(traits: Traits, wishes: Wishes, pool_tokens: int) -> list[Shape]:
+def ladder(traits: Traits, options: LoadOptions, pool_tokens: int) -> list[ContextShape]:
     """The shapes with this pool. Each gives up something that the one before it has."""
-    base = Shape(pool_tokens, 1, 1, 1, wishes.cache_type or "f16", wishes.flash_attention is not False)
+    base = ContextShape(pool_tokens, 1, 1, 1, options.cache_type or "f16", options.flash_attention is not False)
     if traits.pooling:
         pool = passage_tokens(traits)
         batch = BATCH if traits.causal else pool
@@ -52,8 +52,8 @@ def ladder(traits: Traits, wishes: Wishes, pool_tokens: int) -> list[Shape]:
         return [replace(base, pool_tokens=pool, slots=slots, batch_tokens=batch, max_outputs=batch)]
     shapes = []
     for slots, batch, outputs in _COSTLY if traits.costly_slots else _PLAIN:
-        slots = min(wishes.slots or slots, MOST_SLOTS)
-        batch = max(wishes.batch_tokens or batch, slots, _image_batch(traits))
+        slots = min(options.slots or slots, MOST_SLOTS)
+        batch = max(options.batch_tokens or batch, slots, _image_batch(traits))
         pool = max(pool_tokens, padded(_image_batch(traits)))
         batch = min(batch, pool)
         outputs = min(max(outputs, slots), batch)
@@ -61,13 +61,13 @@ def ladder(traits: Traits, wishes: Wishes, pool_tokens: int) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def for_split(shape: Shape, wishes: Wishes) -> Shape:
+def for_split(shape: ContextShape, options: LoadOptions) -> ContextShape:
     """A card takes over the host's layers for any batch of 32 or more, which for decoding is far slower, and which
     llama.cpp mistakes for a lack of flash attention. So a model that is partly on the host gets fewer slots."""
-    return shape if wishes.slots else replace(shape, slots=min(shape.slots, _SPLIT_SLOTS))
+    return shape if options.slots else replace(shape, slots=min(shape.slots, _SPLIT_SLOTS))
 
 
-def is_comfortable(shape: Shape, best: Shape) -> bool:
+def is_comfortable(shape: ContextShape, best: ContextShape) -> bool:
     """Whether a shape is good enough to be worth sparing a device."""
     return shape.batch_tokens == best.batch_tokens and 2 * shape.slots >= best.slots
 

@@ -38,7 +38,7 @@ def quantize(source: Path, header: Header, target: Path, name: str, progress: Ca
         )
     disk.require_space(target.parent, header.parameter_count * _BITS[name] // 8)
     number = next(number for number, known in FILE_TYPES.items() if known == name)
-    command = [sys.executable, "-P", "-m", "pannier.engine.quantizing", str(source), str(target), str(number)]
+    command = [sys.executable, "-P", "-m", "pannier.engine.programs.quantize", str(source), str(target), str(number)]
     total, tail = sum(tensor.size for tensor in header.tensors), deque[str](maxlen=20)
     env = PROCESS_ENVIRONMENT | os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace", env=env) as child:

@@ -9,7 +9,7 @@ import pytest
 from llama_cpp import mtmd_cpp
 from PIL import Image, ImageDraw
 
-from pannier.engine import loading
+from pannier.engine.llama import loading
 from pannier.planner.plan import Files, Placement
 from pannier.store.header import read_header
 from tests.support import checkpoints, pretrained

@@ -6,7 +6,7 @@ import llama_cpp
 import pytest
 from tokenizers import Tokenizer
 
-from pannier.engine.vocabulary import Vocabulary
+from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.errors import InvalidRequestError
 from pannier.store.header import read_header
 from tests.support import checkpoints, pretrained

@@ -11,7 +11,7 @@ from pannier.chat.output import formats
 from pannier.chat.output.formats import Format
 from pannier.chat.templates.interface import Template
 from pannier.chat.templates.jinja import JinjaTemplate
-from pannier.engine.work import Facts
+from pannier.engine.ipc.work import Facts
 from pannier.errors import InvalidRequestError
 from pannier.store.model import StoredModel
 

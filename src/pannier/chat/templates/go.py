@@ -14,8 +14,8 @@ from gotpl.runtime.gofmt import sprintf
 from pannier.chat import budget
 from pannier.chat.request import Message
 from pannier.chat.templates import go_values
-from pannier.chat.templates.habits import merged
 from pannier.chat.templates.interface import Conversation
+from pannier.chat.templates.quirks import merged
 from pannier.errors import InvalidRequestError
 
 _BLOCK_EDGE = re.compile(rb"\{\{-?\s*(?:(?:if|range|with|block|define)\b|(end)\b)")

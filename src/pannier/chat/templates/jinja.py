@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from pannier.chat.images import PLACEHOLDER_START
-from pannier.chat.templates import habits, sandbox
-from pannier.chat.templates.habits import Habit
+from pannier.chat.templates import quirks, sandbox
 from pannier.chat.templates.interface import Conversation
+from pannier.chat.templates.quirks import Quirk
 from pannier.errors import InvalidRequestError
 
 
@@ -23,20 +23,20 @@ class JinjaTemplate:
             ) from None
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self._highest_effort = "max" if "'max'" in source or '"max"' in source else "high"
-        self._habits = habits.learn(self._render)
-        self._image_text = habits.image_text(self._render, self._habits)
+        self._quirks = quirks.learn(self._render)
+        self._image_text = quirks.image_text(self._render, self._quirks)
 
     def render(self, conversation: Conversation, *, open_answer: bool = True) -> str:
-        text = self._render(conversation, self._habits, open_answer)
+        text = self._render(conversation, self._quirks, open_answer)
         # The projector writes the tokens around an image itself.
         return text.replace(self._image_text + PLACEHOLDER_START, PLACEHOLDER_START) if self._image_text else text
 
-    def _render(self, conversation: Conversation, habit: Habit, open_answer: bool = True) -> str:
+    def _render(self, conversation: Conversation, quirk: Quirk, open_answer: bool = True) -> str:
         variables = {
             **self._tokens,
             **self._thinking_variables(conversation),
-            **_tool_variables(conversation, habit),
-            "messages": habits.shape(conversation, habit),
+            **_tool_variables(conversation, quirk),
+            "messages": quirks.shape(conversation, quirk),
             "add_generation_prompt": open_answer,
         }
         try:
@@ -54,11 +54,11 @@ class JinjaTemplate:
         return variables
 
 
-def _tool_variables(conversation: Conversation, habit: Habit) -> dict[str, Any]:
+def _tool_variables(conversation: Conversation, quirk: Quirk) -> dict[str, Any]:
     # to_builtins copies: real templates change the lists and dicts that they are given.
     functions = msgspec.to_builtins(list(conversation.tools))
     tools = [{"type": "function", "function": function} for function in functions]
-    if Habit.FUNCTIONS_TEXT in habit:
+    if Quirk.FUNCTIONS_TEXT in quirk:
         text = msgspec.json.format(msgspec.json.encode(functions), indent=4).decode()
         return {"functions": text, "datetime": datetime.now().strftime("%b %d %Y")}
-    return {"tools": tools if tools or Habit.TOOLS_ALWAYS in habit else None}
+    return {"tools": tools if tools or Quirk.TOOLS_ALWAYS in quirk else None}

@@ -1,0 +1,1 @@
+"""The loop of a model that embeds or reranks."""

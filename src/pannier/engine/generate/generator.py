@@ -1,0 +1,186 @@
+"""The thin loop of a model that generates: plan a step, run it, apply the result."""
+
+import time
+import uuid
+
+from pannier.engine.generate.decoding import Decoding
+from pannier.engine.generate.outbox import Outbox
+from pannier.engine.generate.ranking import Ids, Logits, tops
+from pannier.engine.generate.snapshot_io import SnapshotIO
+from pannier.engine.generate.speculation import draft_lengths
+from pannier.engine.ipc.pipe import Pipe
+from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Stepped, Wanted
+from pannier.engine.ipc.work import Output
+from pannier.engine.llama.context import Context
+from pannier.engine.llama.vision import Vision
+from pannier.engine.schedule import actions
+from pannier.engine.schedule.prefix_cache import PrefixCache
+from pannier.engine.schedule.request import ScheduledRequest
+from pannier.engine.schedule.scheduler import Chunk, Scheduler
+from pannier.engine.schedule.snapshot_index import SnapshotIndex
+from pannier.engine.schedule.step_costs import StepCosts
+from pannier.errors import RunnerError
+from pannier.planner.plan import ContextShape
+
+_ASK_AGAIN_S = 5.0
+
+
+class Generator:
+    def __init__(self, context: Context, vision: Vision | None, pipe: Pipe, load: Load) -> None:
+        shape = context.shape
+        self._snapshots = SnapshotIndex(load.snapshots, iter(lambda: uuid.uuid4().hex, ""), load.coming)
+        self._cache = PrefixCache(shape.pool_tokens, shape.slots, context.can_rewind, context.window, self._snapshots)
+        self._scheduler = Scheduler(self._cache, shape.batch_tokens, shape.max_outputs)
+        self._snapshot_io = SnapshotIO(context, pipe, load.snapshot_bytes)
+        self._context = context
+        self._vision = vision
+        self._pipe = pipe
+        self._load = load
+        self._costs = StepCosts()
+        self._outbox = Outbox()
+        self._decodings: dict[int, Decoding] = {}
+        self._asked_at = -_ASK_AGAIN_S
+
+    def submit(self, answer: Decoding) -> None:
+        self._decodings[answer.request.id] = answer
+        self._scheduler.add(answer.request)
+
+    def cancel(self, request_id: int) -> None:
+        if answer := self._decodings.pop(request_id, None):
+            self._scheduler.remove(answer.request)
+
+    def resize(self, shape: ContextShape, workspace_bytes: int) -> None:
+        self._send_held()
+        self._act(self._cache.take_actions())
+        self._context.resize(shape, workspace_bytes)
+        self._cache.pool_tokens, self._cache.may_grow = shape.pool_tokens, True
+        self._asked_at = -_ASK_AGAIN_S
+
+    def stop_growing(self) -> None:
+        self._cache.may_grow = False
+
+    def deliver(self, snapshot_id: str, data: memoryview) -> None:
+        self._snapshot_io.delivery = data
+        self._snapshots.deliver(snapshot_id, found=bool(data))
+
+    def forget(self, snapshot_ids: list[str]) -> None:
+        for snapshot_id in snapshot_ids:
+            self._snapshots.forget(snapshot_id)
+
+    def save_one(self) -> bool:
+        """Save one idle prefix against an unload or a crash, and say whether there was one to save."""
+        if self._snapshots.delivered and not self._decodings:  # no request wanted it after all
+            self._snapshots.delivered, self._snapshot_io.delivery = None, memoryview(b"")
+        found = self._cache.save_one()
+        self._act(self._cache.take_actions())
+        return found
+
+    def step(self) -> bool:
+        """Run one batch, and say whether there was one."""
+        scheduler = self._scheduler
+        drafts = self._drafts()
+        budget = self._costs.prefill_budget(any(request.is_decoding for request in scheduler.running))
+        step = scheduler.plan(budget, drafts)
+        if scheduler.waiting or not all(len(chunk.cells) == chunk.outputs for chunk in step.chunks):
+            self._send_held()  # this step may be a long one, or none
+        if step.actions:
+            self._act(step.actions)
+        if scheduler.wanted_tokens:
+            self._ask_for_room()
+        if step.chunks and step.chunks[0].is_tile:
+            self._run_tile(step.chunks[0])
+        elif step.chunks:
+            self._run_text(step.chunks)
+        return bool(step.chunks)
+
+    def _drafts(self) -> dict[ScheduledRequest, list[int]]:
+        running, shape = self._scheduler.running, self._context.shape
+        size = min(shape.max_outputs, shape.batch_tokens)
+        longest = size - len(running)
+        if self._context.recurrent:  # sequences of unequal length would be run one after another
+            longest = min(longest, shape.rollback_tokens) if len(running) == 1 else 0
+        if not self._load.speculate or longest <= 0:
+            return {}
+        drafters = {request: self._decodings[request.id].drafter for request in running}
+        chances = {request: drafter.chances(longest) for request, drafter in drafters.items()}
+        lengths = draft_lengths(chances, size, self._costs.decode_cost)
+        return {request: drafters[request].draft(length) for request, length in lengths.items()}
+
+    def _run_text(self, chunks: list[Chunk]) -> None:
+        size = sum(len(chunk.cells) for chunk in chunks)
+        if self._costs.untimed and size > self._context.shape.max_outputs:
+            self._pipe.send(Progress(slow=True))
+        started = time.perf_counter()
+        rows = self._context.decode(chunks)
+        seconds = time.perf_counter() - started
+        if size == len(rows):
+            self._costs.record_decode(size, seconds, drafted=size > len(chunks))
+        else:
+            self._costs.record_prefill(size, seconds)
+        outputs, urgent = [], size > len(rows)  # the first and the last token of an answer are never held
+        ranked = self._rank(chunks, rows)
+        for chunk in chunks:
+            urgent = urgent or len(chunk.request.tokens) == chunk.request.prompt_length
+            if not chunk.outputs:
+                self._scheduler.apply(chunk, [], ended=False)
+            elif output := self._sample(chunk, rows[: chunk.outputs], ranked[: chunk.outputs]):
+                outputs.append((chunk.request.id, output))
+            rows, ranked = rows[chunk.outputs :], ranked[chunk.outputs :]
+        if self._outbox.add(outputs, seconds, urgent or any(output.ending for _, output in outputs)):
+            self._pipe.send(Stepped(self._outbox.take()))
+
+    def _rank(self, chunks: list[Chunk], rows: Logits) -> list[Ids]:
+        """The largest logits of every row, if enough rows will be sampled from them to make that cheaper."""
+        lengths = [length for each in chunks if each.outputs and (length := self._decodings[each.request.id].shortlist)]
+        return tops(rows, max(lengths)) if len(lengths) > 2 and 2 * len(lengths) > len(rows) else []
+
+    def _send_held(self) -> None:
+        if outputs := self._outbox.take():
+            self._pipe.send(Stepped(outputs))
+
+    def _sample(self, chunk: Chunk, rows: Logits, ranked: list[Ids]) -> Output | None:
+        request = chunk.request
+        draft = chunk.cells[1:] if chunk.outputs > 1 else []
+        try:
+            tokens, ending = self._decodings[request.id].sample(rows, draft, ranked)
+        except RunnerError as error:
+            self._scheduler.apply(chunk, [], ended=True)
+            del self._decodings[request.id]
+            self._send_held()
+            self._pipe.send(Refused.of(request.id, error))
+            return None
+        self._scheduler.apply(chunk, [token.id for token in tokens], ended=ending is not None)
+        if ending:
+            del self._decodings[request.id]
+        return Output(tokens, ending, request.cached_tokens or 0, len(draft), max(0, len(tokens) - 1))
+
+    def _run_tile(self, chunk: Chunk) -> None:
+        assert self._vision
+        self._pipe.send(Progress(slow=True))
+        self._vision.read(self._context, chunk, self._decodings[chunk.request.id].job.prompt.images)
+        self._scheduler.apply(chunk, [], ended=False)
+        self._pipe.send(Progress())
+
+    def _ask_for_room(self) -> None:
+        scheduler, now = self._scheduler, time.monotonic()
+        if not scheduler.running or now - self._asked_at > _ASK_AGAIN_S:
+            self._asked_at = now
+            self._pipe.send(PoolShort(scheduler.wanted_tokens, len(scheduler.waiting[0].tokens)))
+
+    def _act(self, todo: list[actions.Action]) -> None:
+        for action in todo:
+            match action:
+                case actions.Cut(slot, position, checkpoint):
+                    self._context.cut(slot, position, checkpoint)
+                case actions.Copy(source, slot):
+                    self._context.copy(source, slot)
+                case actions.Mark(slot, checkpoint):
+                    self._context.mark(slot, checkpoint)
+                case actions.Save():
+                    self._snapshot_io.save(action)
+                case actions.Fetch(snapshot_id):
+                    self._pipe.send_later([], Wanted(snapshot_id))  # behind the snapshot, if that is still on its way
+                case actions.Restore():
+                    self._snapshot_io.restore(action)
+        if not self._context.can_rewind:
+            self._cache.limit_checkpoints(self._load.checkpoint_bytes)

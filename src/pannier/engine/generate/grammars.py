@@ -1,0 +1,58 @@
+"""Holding an answer to a grammar, with llguidance."""
+
+import ctypes
+
+import llama_cpp
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from pannier.engine.generate.ranking import Logits
+from pannier.engine.llama.vocabulary import Vocabulary
+from pannier.errors import InvalidRequestError, RunnerError
+
+_SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
+
+
+class Grammar:
+    """One answer's way through its grammar."""
+
+    def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
+        self._matcher = LLMatcher(tokenizer, source, log_level=0)
+        if self._matcher.is_error():
+            raise InvalidRequestError(f"the schema cannot be compiled: {self._matcher.get_error()}")
+        self._mask = np.empty((tokenizer.vocab_size + 31) // 32 * 4, np.uint8)
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def restrict(self, logits: Logits) -> None:
+        self._matcher.unsafe_compute_mask_ptr(self._mask.ctypes.data, self._mask.nbytes)
+        self._check()
+        banned = np.unpackbits(~self._mask, count=len(logits), bitorder="little")
+        np.copyto(logits, np.float32("-inf"), where=banned.view(np.bool_))
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise RunnerError(f"the answer cannot be held to its schema ({cause}); simplify the schema")
+
+
+def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    """Takes a second or two. Special tokens count as their spelling, so that grammars can be plain text."""
+    endings = [token for token in range(vocabulary.size) if vocabulary.is_ending(token)] or [vocabulary.eos]
+    pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+    for token in endings:
+        pieces[token] = _SPECIAL + pieces[token]
+    tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+        tokens=pieces,
+        vocab_ptr=vocabulary.pointer,
+        tokenize_fptr=ctypes.cast(llama_cpp.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value,
+        eos_token=endings,
+        slices=None,
+    )
+    return tokenizer

@@ -1,0 +1,1 @@
+"""All access to llama.cpp and ggml."""

@@ -1,0 +1,71 @@
+"""The worst steps, run before a model is called ready, so that a driver asks for its memory while no answer is open."""
+
+import time
+from collections.abc import Callable
+
+from pannier.engine.embed.embedder import Embedder
+from pannier.engine.ipc.work import Image, Passages
+from pannier.engine.llama.context import Context
+from pannier.engine.llama.vision import Vision
+from pannier.engine.schedule import cells
+from pannier.engine.schedule.kv_pool import Sequence
+from pannier.engine.schedule.request import ScheduledRequest
+from pannier.engine.schedule.scheduler import Chunk
+
+_LARGE_IMAGE_SIDE = 2048
+_FILL_S = 1.0  # a slow device is rehearsed as deep as it gets in this time
+_REPEATS = 3  # CUDA captures a graph only for a step that it has seen before
+
+
+def rehearse(context: Context, vision: Vision | None, progress: Callable[[], None]) -> None:
+    shape = context.shape
+    sequences = [Sequence(slot, "") for slot in range(min(shape.slots, shape.max_outputs, shape.batch_tokens))]
+    if vision:
+        _read_largest_image(context, vision)
+    room = _fill_with_copies(context, sequences[1:], shape.pool_tokens - len(sequences) * _REPEATS)
+    deadline = time.monotonic() + _FILL_S
+    while room > 0:
+        context.decode([_chunk(sequences[0], [0] * min(shape.batch_tokens, room))])
+        room = room - shape.batch_tokens if time.monotonic() < deadline else 0
+        progress()
+    for _ in range(_REPEATS):
+        context.decode([_chunk(sequence, [0]) for sequence in sequences])
+    for sequence in sequences:
+        context.cut(sequence.slot, 0)
+
+
+def rehearse_embedding(embedder: Embedder) -> None:
+    longest = embedder.longest_tokens
+    passages = Passages(["a " * longest, "a", "a"], longest, truncate=True, query="a" if embedder.ranks else None)
+    embedder.submit(-1, embedder.tokenize(passages))
+    while embedder.busy:
+        embedder.step()
+
+
+def _read_largest_image(context: Context, vision: Vision) -> None:
+    image = Image(b"rehearsal", _LARGE_IMAGE_SIDE, _LARGE_IMAGE_SIDE, bytes(3 * _LARGE_IMAGE_SIDE**2))
+    content = vision.cells(image)
+    start = next(index for index, cell in enumerate(content) if cells.is_image(cell))
+    tile = content[start : cells.next_boundary(content, start + 1)]
+    if len(tile) <= context.shape.pool_tokens:
+        vision.read(context, _chunk(Sequence(0, ""), tile), [image])
+        context.cut(0, 0)
+
+
+def _fill_with_copies(context: Context, sequences: list[Sequence], room: int) -> int:
+    """Give each sequence a copy of one batch, which fills the pool far sooner than reading. Return the room left."""
+    batch = [0] * context.shape.batch_tokens
+    filled = sequences[: max(0, room // len(batch) - 1)]
+    if filled:
+        context.decode([_chunk(filled[0], batch)])
+        state = context.save(filled[0].slot)
+        for sequence in filled[1:]:
+            context.load(sequence.slot, state)
+            sequence.append(batch)
+    return room - len(filled) * len(batch)
+
+
+def _chunk(sequence: Sequence, content: list[int]) -> Chunk:
+    chunk = Chunk(ScheduledRequest(0, "", [], 0, set(), 0, 0, None), sequence, sequence.position, content, 1)
+    sequence.append(content)
+    return chunk

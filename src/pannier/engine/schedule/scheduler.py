@@ -1,0 +1,210 @@
+"""Decides what each step does: plan a batch, let the caller run it, apply the result. No clock, no native call."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from pannier.engine.schedule.actions import Action
+from pannier.engine.schedule.cells import common_length, is_image, next_boundary
+from pannier.engine.schedule.kv_pool import Sequence
+from pannier.engine.schedule.prefix_cache import Match, PrefixCache
+from pannier.engine.schedule.request import ScheduledRequest
+
+_WORTH_SHARING = 32  # tokens: fewer are not worth a wait or a checkpoint
+_HEADROOM = 64  # tokens of answer, per request, that must fit for one more to be admitted
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One request's part of a batch: text, or a single tile of an image."""
+
+    request: ScheduledRequest
+    sequence: Sequence
+    position: int
+    cells: list[int]
+    outputs: int  # logits are wanted for this many last cells; all but the first of those are drafts
+
+    @property
+    def is_tile(self) -> bool:
+        return is_image(self.cells[0])
+
+
+@dataclass(slots=True)
+class Step:
+    actions: list[Action]
+    chunks: list[Chunk]
+
+
+class Scheduler:
+    def __init__(self, cache: PrefixCache, batch_tokens: int, max_outputs: int) -> None:
+        self.cache = cache
+        self.running: list[ScheduledRequest] = []  # oldest first
+        self.waiting: deque[ScheduledRequest] = deque()
+        self.wanted_tokens = 0  # the pool that the last plan would have liked, if it was short
+        self._batch_tokens = batch_tokens
+        self._max_outputs = max_outputs
+        self._after_tile = False
+
+    def add(self, request: ScheduledRequest) -> None:
+        self.waiting.append(request)
+
+    def remove(self, request: ScheduledRequest) -> None:
+        if request.sequence:
+            self._stop(request)
+        else:
+            self.waiting.remove(request)
+
+    def plan(self, prefill_budget: int, drafts: dict[ScheduledRequest, list[int]]) -> Step:
+        """The next batch: a token and its draft for each running answer, then prompts up to their budget."""
+        self.wanted_tokens = 0
+        self._pause_until_all_fit()
+        if self.waiting and not self.wanted_tokens:
+            self._admit()
+        chunks = self._tile() or self._text(prefill_budget, drafts)
+        return Step(self.cache.take_actions(), chunks)
+
+    def apply(self, chunk: Chunk, tokens: list[int], ended: bool) -> None:
+        """Take the tokens that were sampled from a chunk. All but the last are drafts that proved right."""
+        request = chunk.request
+        shifted = bool(tokens) and request.extend(tokens)
+        if chunk.outputs > 1:
+            drafts_kept = len(tokens) - 1 if tokens else 0
+            self.cache.cut(chunk.sequence, request.computed - (chunk.outputs - 1 - drafts_kept))
+        if request.computed in request.marks:
+            self.cache.mark(chunk.sequence)
+        if ended:
+            self._stop(request)
+        elif shifted:
+            self._pause(request)
+
+    def _promised(self) -> int:
+        return sum(request.uncomputed for request in self.running)
+
+    def _headroom(self) -> int:
+        return sum(min(_HEADROOM, request.room) for request in self.running)
+
+    def _pause_until_all_fit(self) -> None:
+        while not self.cache.make_room(self._promised()):
+            self.wanted_tokens = self.wanted_tokens or self.cache.demand() + self._promised() + self._headroom()
+            self._pause(self.running[-1])
+
+    def _admit(self) -> None:
+        """First come, first served, but for those that wait for another to read their prefix."""
+        for request in list(self.waiting):
+            if not self.cache.has_slot or len(self.running) == min(self._max_outputs, self._batch_tokens):
+                return
+            if self._still_follows(request):
+                continue
+            match = self.cache.match(request.owner, request.tokens)
+            if self._follow(request, match):
+                continue
+            promised = self._promised() + len(request.tokens) - match.length
+            if not self._has_room(request, match, promised) or not self.cache.at_hand(match):
+                return
+            self._start(request, match, promised)
+
+    def _has_room(self, request: ScheduledRequest, match: Match, promised: int) -> bool:
+        if not self.running:
+            needed = max(len(request.tokens), self.cache.demand(match))  # alone, it gets whatever there is
+        else:
+            needed = self.cache.demand(match) + promised + self._headroom() + min(_HEADROOM, request.room)
+        if needed > self.cache.pool_tokens:
+            self.wanted_tokens = needed + _HEADROOM
+        return needed <= self.cache.pool_tokens
+
+    def _start(self, request: ScheduledRequest, match: Match, promised: int) -> None:
+        self.waiting.remove(request)
+        self.running.append(request)
+        request.sequence = self.cache.open(request.owner, match, promised)
+        request.sequence.prompt_length = request.prompt_length
+        if request.cached_tokens is None:
+            request.cached_tokens = min(match.length, request.prompt_length)
+        if match.common - match.length >= _WORTH_SHARING:
+            request.marks.add(match.common)  # two prompts parted here, so a third may
+        self.cache.make_room(promised)
+
+    def _still_follows(self, request: ScheduledRequest) -> bool:
+        if request.follows:
+            leader, shared = request.follows
+            if leader.sequence and leader.computed < shared:
+                return True
+        request.follows = None
+        return False
+
+    def _follow(self, request: ScheduledRequest, match: Match) -> bool:
+        for leader in self.running:
+            if leader.owner == request.owner and not leader.is_decoding:
+                shared = min(common_length(leader.tokens, request.tokens), len(request.tokens) - 1)
+                if shared > leader.computed and shared - match.length >= _WORTH_SHARING:
+                    leader.marks.add(shared)
+                    request.follows = leader, shared
+                    return True
+        return False
+
+    def _pause(self, request: ScheduledRequest) -> None:
+        self._stop(request)
+        self.waiting.appendleft(request)
+
+    def _stop(self, request: ScheduledRequest) -> None:
+        assert request.sequence
+        self.cache.close(request.sequence)
+        self.running.remove(request)
+        request.sequence = None
+
+    def _tile(self) -> list[Chunk]:
+        """A tile of an image is a batch of its own. Text gets every other step."""
+        if self._after_tile:
+            self._after_tile = False
+            if any(not request.at_image for request in self.running):
+                return []
+        for request in self.running:
+            start = request.computed
+            if request.at_image:
+                self._after_tile = True
+                return [self._chunk(request, request.tokens[start : next_boundary(request.tokens, start + 1)], 0)]
+        return []
+
+    def _text(self, prefill_budget: int, drafts: dict[ScheduledRequest, list[int]]) -> list[Chunk]:
+        decoding = [request for request in self.running if request.is_decoding]
+        if len(decoding) < len(self.running):
+            prefilling = [r for r in self.running if not (r.is_decoding or r.at_image)]
+            uncomputed = sum(request.uncomputed for request in prefilling)
+            budget = (
+                uncomputed if 4 * uncomputed <= 5 * prefill_budget else prefill_budget
+            )  # a small last chunk is a slow one
+            budget = min(budget, self._batch_tokens - len(decoding))
+            return [self._decode(request, []) for request in decoding] + self._prefill(prefilling, budget)
+        drafted = sum(map(len, drafts.values()))
+        size = len(decoding) + drafted
+        if drafted and (size > min(self._max_outputs, self._batch_tokens) or not self.cache.make_room(size)):
+            drafts = {}
+        return [self._decode(request, drafts.get(request, [])) for request in decoding]
+
+    def _decode(self, request: ScheduledRequest, draft: list[int]) -> Chunk:
+        cells = [request.tokens[-1], *draft[: request.room - 1]]
+        return self._chunk(request, cells, len(cells))
+
+    def _prefill(self, prefilling: list[ScheduledRequest], budget: int) -> list[Chunk]:
+        """Short prompts go first, but a quarter of the budget is kept for the oldest."""
+        chunks = []
+        kept = budget // 4
+        for request in sorted(prefilling, key=lambda request: request.uncomputed):
+            if request is prefilling[0]:
+                kept = 0
+            if cells := self._next_text(request, budget - kept):
+                budget -= len(cells)
+                chunks.append(self._chunk(request, cells, int(len(cells) == request.uncomputed)))
+        return chunks
+
+    def _next_text(self, request: ScheduledRequest, limit: int) -> list[int]:
+        start = request.computed
+        end = start + limit
+        if not self.cache.can_rewind:
+            end = min([end, *(mark for mark in request.marks if mark > start)])
+        cells = request.tokens[start:end]
+        return cells[: next((index for index, cell in enumerate(cells) if is_image(cell)), len(cells))]
+
+    def _chunk(self, request: ScheduledRequest, cells: list[int], outputs: int) -> Chunk:
+        assert request.sequence
+        chunk = Chunk(request, request.sequence, request.sequence.position, cells, outputs)
+        self.cache.append(request.sequence, cells)
+        return chunk

@@ -1,0 +1,56 @@
+"""What steps have cost on this machine, and the sizes that follow from it."""
+
+_STREAM_GAP_S = 0.4  # the longest that a prompt should hold up running answers
+_STEP_S = 3.0  # and the longest step, which bounds how soon a new or cancelled request is noticed
+_FIRST_PREFILL_TOKENS = 256
+_MIN_PREFILL_TOKENS = 64  # below this the CPU's attention is not tiled, and several times slower
+_UNMEASURED_TOKEN_COST = 0.1  # of a whole step; low, so that larger batches get tried
+_FORGET_AFTER_STEPS = 1000  # one bad reading must not rule a size out for good
+
+
+class StepCosts:
+    def __init__(self) -> None:
+        self._prefill_token_s = 0.0
+        # A step takes the level times its size's cost. The level follows the cache's depth, for all sizes at once.
+        self._level_s = 1.0
+        self._costs: dict[int, tuple[float, int]] = {}  # by batch size, with the step that last measured each
+        self._steps = 0
+
+    @property
+    def untimed(self) -> bool:
+        return not self._prefill_token_s
+
+    def record_prefill(self, tokens: int, seconds: float) -> None:
+        if tokens >= _MIN_PREFILL_TOKENS:
+            self._prefill_token_s = seconds / tokens
+
+    def record_decode(self, tokens: int, seconds: float, drafted: bool) -> None:
+        self._steps += 1
+        measured = seconds / self._level_s
+        known, _ = self._costs.get(tokens, (measured, 0))
+        cost = known + (0.5 if measured < known else 0.2) * (measured - known)  # noise only ever adds time
+        if not drafted:
+            self._level_s, cost = self._level_s * cost / known, known
+        self._costs[tokens] = cost, self._steps
+        if self._steps % 64 == 0:
+            oldest = self._steps - _FORGET_AFTER_STEPS
+            self._costs = {size: entry for size, entry in self._costs.items() if entry[1] > oldest}
+
+    def prefill_budget(self, streams_waiting: bool) -> int:
+        if self.untimed:
+            return _FIRST_PREFILL_TOKENS
+        tokens = int((_STREAM_GAP_S if streams_waiting else _STEP_S) / self._prefill_token_s)
+        return max(1, tokens // _MIN_PREFILL_TOKENS) * _MIN_PREFILL_TOKENS
+
+    def decode_cost(self, tokens: int) -> float:
+        """The relative time of a step with logits for this many tokens: measured, or judged by its neighbours."""
+        known = self._costs
+        if tokens in known:
+            return known[tokens][0]
+        below = max((size for size in known if size < tokens), default=0)
+        above = min((size for size in known if size > tokens), default=0)
+        if below and above:
+            return known[below][0] + (known[above][0] - known[below][0]) * (tokens - below) / (above - below)
+        nearest = below or above
+        scale = known[nearest][0] / (1 + _UNMEASURED_TOKEN_COST * nearest) if nearest else 1.0
+        return scale * (1 + _UNMEASURED_TOKEN_COST * tokens)

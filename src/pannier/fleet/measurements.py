@@ -1,0 +1,64 @@
+"""What has been measured of one model with one build of llama.cpp, kept on disk. Losing it only costs time."""
+
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from pannier import __version__, llama_build
+from pannier.planner.plan import Files
+
+MOST_ENTRIES = 1024
+MOST_MODELS = 256
+
+
+def measurements_name(files: Files) -> str:
+    """Changes with the files, with the build and with Pannier."""
+    stats = (Path(path).stat() for path in (files.weights, files.projector, *files.adapters) if path)
+    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+    return hashlib.sha256(repr((__version__, llama_build.fingerprint(), files, stamps)).encode()).hexdigest()[:32]
+
+
+class MeasurementCache:
+    """Values by key, the oldest forgotten first. Threads may share one."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._changed = False
+        self._notes: dict[str, bytes] = {}
+        with suppress(OSError, ValueError):
+            checksum, _, body = path.read_bytes().partition(b"\n")
+            if checksum == _checksum(body):
+                self._notes = msgspec.msgpack.decode(body, type=dict[str, bytes])
+
+    def get(self, key: str) -> bytes | None:
+        return self._notes.get(key)
+
+    def put(self, key: str, value: bytes) -> None:
+        with self._lock:
+            self._notes[key] = value
+            self._changed = True
+            if len(self._notes) > MOST_ENTRIES:
+                del self._notes[next(iter(self._notes))]
+
+    def save(self) -> None:
+        with self._lock, suppress(OSError):
+            if not self._changed:
+                return
+            self._changed = False
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            body = msgspec.msgpack.encode(self._notes)
+            partial = self._path.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(_checksum(body) + b"\n" + body)
+            partial.replace(self._path)
+            for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[:-MOST_MODELS]:
+                old.unlink()
+
+
+def _checksum(body: bytes) -> bytes:
+    """A damaged figure would be believed, and a model admitted on it."""
+    return hashlib.sha256(body).hexdigest().encode()
