@@ -1,23 +1,55 @@
-"""What the installed llama.cpp was built with. Only file names are read, so nothing native is loaded."""
+"""Where the engine's libraries are, and what they were built with. Only file names are read: nothing is loaded."""
 
 import functools
 import hashlib
 import importlib.util
 import os
+import re
+import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 
 from pannier.errors import PannierError
 
+# Where CMake puts libraries, in a build or an install. An install has its loadable backends in bin, and the rest in lib.
+_LIBRARY_FOLDERS = ("", "bin", "bin/Release", "lib", "lib64")
+_LIBRARY_NAME = re.compile(r"(?:lib)?(llama|mtmd|ggml(?:-.+?)?)(?:\.so(?:\.\d+)*|(?:\.\d+)*\.dylib|\.dll)")
+_REQUIRED = ("llama", "ggml", "ggml-base")
+_HEADER_FOLDERS = ("include", "src", "ggml/include", "ggml/src", "tools/mtmd")
+
+
+class NoEngineError(PannierError):
+    """There are no libraries to load."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    """The llama.cpp that Pannier is tested with."""
+
+    tag: str
+    commit: str
+    sdist_version: str
+    sdist_sha256: str
+
 
 @functools.cache
-def libraries() -> dict[str, Path]:
-    """The shared libraries by bare name: `llama`, `ggml-base`, `ggml-cuda`."""
+def pin() -> Pin:
+    return Pin(**tomllib.loads(Path(__file__).with_name("llama_pin.toml").read_text()))
+
+
+def folder() -> Path:
+    """The folder of the engine that this process uses."""
+    if named := os.environ.get("PANNIER_ENGINE"):
+        return Path(named).expanduser().absolute()
     spec = importlib.util.find_spec("llama_cpp")
     if spec is None or spec.origin is None:
-        raise PannierError("llama-cpp-python is not installed; install Pannier again")
-    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(spec.origin).parent / "lib")
-    paths = (path for path in sorted(folder.iterdir()) if path.suffix in (".so", ".dylib", ".dll"))
-    return {path.name.partition(".")[0].removeprefix("lib"): path for path in paths}
+        raise NoEngineError("llama-cpp-python is not installed; install Pannier again")
+    return Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(spec.origin).parent / "lib")
+
+
+def libraries() -> dict[str, Path]:
+    """The shared libraries by bare name: `llama`, `ggml-base`, `ggml-cuda`, `ggml-cpu-haswell`. Paths are absolute."""
+    return _libraries(folder())
 
 
 def backends() -> frozenset[str]:
@@ -25,8 +57,47 @@ def backends() -> frozenset[str]:
     return frozenset(name.split("-")[1] for name in libraries() if name.startswith("ggml-")) - {"base"}
 
 
-@functools.cache
 def fingerprint() -> str:
     """Changes whenever the libraries are built again."""
-    stamps = [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in libraries().items()]
+    return _fingerprint(folder())
+
+
+def libraries_in(build: Path) -> dict[str, Path]:
+    """What `libraries` would be for another build. Of a library's versioned names, the shortest is taken."""
+    places = [build / each for each in _LIBRARY_FOLDERS]
+    if build.name in ("lib", "lib64"):
+        places.append(build.parent / "bin")
+    found: dict[str, Path] = {}
+    for place in filter(Path.is_dir, places):
+        for path in sorted(place.iterdir(), key=lambda path: (len(path.name), path.name)):
+            if (match := _LIBRARY_NAME.fullmatch(path.name)) and path.is_file():
+                found.setdefault(match[1], path.absolute())
+    if missing := [name for name in _REQUIRED if name not in found]:
+        raise NoEngineError(
+            f"{build} has no shared library {', '.join(missing)}; "
+            "set PANNIER_ENGINE to a build of llama.cpp with -DBUILD_SHARED_LIBS=ON, or unset it"
+        )
+    return dict(sorted(found.items()))
+
+
+_libraries = functools.cache(libraries_in)
+
+
+@functools.cache
+def _fingerprint(build: Path) -> str:
+    stamps = [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in _libraries(build).items()]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+
+
+def source() -> Path:
+    """Where the pinned source is, once it has been fetched."""
+    import platformdirs  # slow to import
+
+    return platformdirs.user_data_path("pannier", appauthor=False) / "source" / pin().tag
+
+
+def headers() -> list[Path]:
+    """The include folders of the pinned source, with its private headers."""
+    if not source().is_dir():
+        raise NoEngineError(f"the source of llama.cpp is not in {source()}; `pannier engine source` fetches it")
+    return [source() / each for each in _HEADER_FOLDERS]

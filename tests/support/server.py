@@ -32,7 +32,8 @@ def wait_until(condition, what, timeout_s=60):
 
 def scratch_environment(folder, **env):
     """The caller's environment without its own Ollama and Pannier settings."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("OLLAMA_", "PANNIER_")) or k == "PANNIER_THREADS"}
+    passed_on = ("PANNIER_THREADS", "PANNIER_ENGINE", "PANNIER_ENGINE_MIRROR")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("OLLAMA_", "PANNIER_")) or k in passed_on}
     ours = {
         "OLLAMA_HOST": f"127.0.0.1:{free_port()}",
         "OLLAMA_MODELS": folder / "models",
