@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pannier.errors import PannierError
 
-# Where CMake puts libraries, in a build or an install. An install has its loadable backends in bin, and the rest in lib.
+# Where CMake puts libraries. An install has its loadable backends in bin, and the rest in lib.
 _LIBRARY_FOLDERS = ("", "bin", "bin/Release", "lib", "lib64")
 _LIBRARY_NAME = re.compile(r"(?:lib)?(llama|mtmd|ggml(?:-.+?)?)(?:\.so(?:\.\d+)*|(?:\.\d+)*\.dylib|\.dll)")
 _REQUIRED = ("llama", "ggml", "ggml-base")

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pannier.cli import human, images
-from pannier.cli.prompt import read_entry
-from pannier.cli.reply import statistics
+from pannier.cli.chat import images
+from pannier.cli.chat.prompt import read_entry
+from pannier.cli.chat.reply import statistics
+from pannier.cli.display import human
+from pannier.cli.display.terminal import table, width
+from pannier.cli.display.wrap import Wrapper
 from pannier.cli.show import summary
-from pannier.cli.terminal import table, width
-from pannier.cli.wrap import Wrapper
 from pannier.errors import PannierError
 
 HOUR, DAY = 3600, 86400

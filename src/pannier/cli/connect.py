@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from pannier.cli.client import Client, NoServerError
-from pannier.cli.terminal import note
+from pannier.cli.display.terminal import note
 from pannier.settings import ClientSettings
 
 

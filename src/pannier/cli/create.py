@@ -9,8 +9,8 @@ import click
 from pannier.cli.client import Client
 from pannier.cli.command import Command
 from pannier.cli.connect import connect
-from pannier.cli.progress import Report, follow, reporting
-from pannier.cli.terminal import note
+from pannier.cli.display.progress import Report, follow, reporting
+from pannier.cli.display.terminal import note
 from pannier.store.recipe import Recipe, parse_recipe, read_recipe
 
 _BLOCK_BYTES = 4 << 20

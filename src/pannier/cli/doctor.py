@@ -12,7 +12,7 @@ import click
 from pannier import __version__
 from pannier.cli.client import NoServerError
 from pannier.cli.connect import configured_client
-from pannier.cli.terminal import printable_text, table
+from pannier.cli.display.terminal import printable_text, table
 from pannier.errors import PannierError
 from pannier.settings import Settings
 from pannier.units import format_size

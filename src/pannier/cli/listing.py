@@ -5,11 +5,11 @@ from datetime import datetime
 
 import click
 
-from pannier.cli import human
 from pannier.cli.client import Client, Json
 from pannier.cli.command import Command, model_argument
 from pannier.cli.connect import connect
-from pannier.cli.terminal import table
+from pannier.cli.display import human
+from pannier.cli.display.terminal import table
 
 
 @click.command("list", cls=Command)

@@ -7,7 +7,7 @@ import sys
 import click
 
 from pannier import __version__
-from pannier.cli.terminal import note
+from pannier.cli.display.terminal import note
 from pannier.errors import PannierError
 
 _COMMANDS = {

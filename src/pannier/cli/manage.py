@@ -7,7 +7,7 @@ import click
 from pannier.cli.client import Client
 from pannier.cli.command import Command, insecure_option, model_argument
 from pannier.cli.connect import connect
-from pannier.cli.progress import follow
+from pannier.cli.display.progress import follow
 from pannier.errors import PannierError
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pannier.cli.terminal import printable, table
+from pannier.cli.display.terminal import printable, table
 from pannier.devices import host
 from pannier.errors import NotFoundError, PannierError
 from pannier.fleet.load_options import configured_options

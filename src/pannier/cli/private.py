@@ -12,7 +12,7 @@ from typing import IO
 
 from pannier.address import Address
 from pannier.cli.client import Client
-from pannier.cli.serve import warn_of_unused_devices
+from pannier.cli.first_use import warn_of_unused_devices
 from pannier.errors import PannierError
 from pannier.lifeline import exit_when_input_closes
 from pannier.settings import Settings

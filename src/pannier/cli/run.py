@@ -6,12 +6,12 @@ import sys
 
 import click
 
+from pannier.cli.chat.conversation import Conversation, parse_think
+from pannier.cli.chat.reply import Display
 from pannier.cli.client import Client, Json
 from pannier.cli.command import Command, OptionalValue, insecure_option, model_argument
 from pannier.cli.connect import connect
-from pannier.cli.conversation import Conversation, parse_think
 from pannier.cli.manage import download
-from pannier.cli.reply import Display
 from pannier.errors import NotFoundError, PannierError
 from pannier.units import parse_duration
 
@@ -71,7 +71,7 @@ def run(
                 raise PannierError(f'an embedding model needs text; try: pannier run {model} "your text"')
             print(json.dumps(conversation.embed(text, truncate, dimensions), separators=(",", ":")))
         elif not prompt and os.isatty(0) and os.isatty(1):
-            from pannier.cli.prompt import chat  # prompt_toolkit is slow to import
+            from pannier.cli.chat.prompt import chat  # prompt_toolkit is slow to import
 
             chat(conversation)
         else:

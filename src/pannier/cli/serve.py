@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import click
 
 from pannier.cli.command import Command
-from pannier.cli.terminal import note
+from pannier.cli.first_use import warn_of_unused_devices
 from pannier.settings import Settings, Variable
 
 
@@ -28,10 +28,3 @@ def serve(private: bool) -> None:
     else:
         warn_of_unused_devices(settings)
         server.serve(settings)
-
-
-def warn_of_unused_devices(settings: Settings) -> None:
-    from pannier.devices import support
-
-    for warning in support.check(needs_rpc=bool(settings.workers)).warnings:
-        note(f"Warning: {warning}")

@@ -8,7 +8,7 @@ import click
 from pannier.cli.client import Json
 from pannier.cli.command import Command, model_argument
 from pannier.cli.connect import connect
-from pannier.cli.terminal import printable, table, write
+from pannier.cli.display.terminal import printable, table, write
 from pannier.errors import PannierError
 
 Rows = Sequence[Sequence[str]]

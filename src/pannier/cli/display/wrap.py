@@ -1,6 +1,6 @@
 """Word wrap for text that arrives in pieces."""
 
-from pannier.cli.terminal import width
+from pannier.cli.display.terminal import width
 
 
 class Wrapper:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pannier.cli.chat.images import attach
+from pannier.cli.chat.reply import Display, print_reply
 from pannier.cli.client import Client, Json
-from pannier.cli.images import attach
-from pannier.cli.progress import spinner
-from pannier.cli.reply import Display, print_reply
+from pannier.cli.display.progress import spinner
 from pannier.errors import PannierError
 
 THINK_LEVELS = ("low", "medium", "high", "max")

@@ -10,9 +10,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from pannier.cli import human
 from pannier.cli.client import Json
-from pannier.cli.terminal import printable
+from pannier.cli.display import human
+from pannier.cli.display.terminal import printable
 
 
 class Steps(Progress):

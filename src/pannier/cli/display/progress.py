@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from pannier.cli.client import Json
-from pannier.cli.terminal import note, printable, takes_escapes
+from pannier.cli.display.terminal import note, printable, takes_escapes
 
 Report = Callable[[Json], None]
 
@@ -21,7 +21,7 @@ def follow(updates: Iterable[Json]) -> None:
 def reporting() -> Iterator[Report]:
     """Yield a function that shows a `{status, total?, completed?}`."""
     if takes_escapes(sys.stderr):
-        from pannier.cli.bars import Steps  # rich is slow to import
+        from pannier.cli.display.bars import Steps  # rich is slow to import
 
         with Steps() as steps:
             yield steps.report
@@ -42,7 +42,7 @@ def spinner() -> Iterator[Callable[[], None]]:
     if not takes_escapes(sys.stderr):
         yield lambda: None
         return
-    from pannier.cli.bars import spinning
+    from pannier.cli.display.bars import spinning
 
     with spinning() as live:
         yield live.stop

@@ -7,11 +7,11 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 
-from pannier.cli import human
 from pannier.cli.client import Json
-from pannier.cli.progress import spinner
-from pannier.cli.terminal import note, printable_text, takes_escapes
-from pannier.cli.wrap import Wrapper
+from pannier.cli.display import human
+from pannier.cli.display.progress import spinner
+from pannier.cli.display.terminal import note, printable_text, takes_escapes
+from pannier.cli.display.wrap import Wrapper
 
 _GREY, _PLAIN = "\x1b[90m", "\x1b[0m"
 

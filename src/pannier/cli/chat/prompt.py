@@ -11,11 +11,11 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from pannier.cli.conversation import Conversation
-from pannier.cli.history import History
-from pannier.cli.images import mentions
-from pannier.cli.slash import Commands, first_word, next_words
-from pannier.cli.terminal import note
+from pannier.cli.chat.conversation import Conversation
+from pannier.cli.chat.history import History
+from pannier.cli.chat.images import mentions
+from pannier.cli.chat.slash import Commands, first_word, next_words
+from pannier.cli.display.terminal import note
 from pannier.errors import PannierError
 from pannier.settings import ClientSettings
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pannier import options
-from pannier.cli.conversation import Conversation, parse_think
-from pannier.cli.history import History
+from pannier.cli.chat.conversation import Conversation, parse_think
+from pannier.cli.chat.history import History
+from pannier.cli.display.terminal import table, write
 from pannier.cli.listing import print_models
 from pannier.cli.show import FIELDS, summary
-from pannier.cli.terminal import table, write
 from pannier.errors import PannierError
 
 _NOUNS = {"system": "system message", "modelfile": "Modelfile"}

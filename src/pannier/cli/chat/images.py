@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pannier.cli import human
-from pannier.cli.terminal import note
+from pannier.cli.display import human
+from pannier.cli.display.terminal import note
 from pannier.errors import PannierError
 
 MAX_IMAGE_BYTES = 100_000_000
