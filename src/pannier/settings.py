@@ -5,35 +5,14 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
 
 from pannier.address import Address, split_host
-from pannier.errors import PannierError
 from pannier.model_settings import ModelSettings, model_key, parse_cache_type, read_model_settings
 from pannier.units import parse_duration, parse_size
-
-T = TypeVar("T")
-
-
-class SettingError(PannierError):
-    """A setting has a value that cannot be used."""
-
-
-@dataclass(frozen=True, slots=True)
-class Variable:
-    """The environment variable behind a field."""
-
-    name: str
-    parse: Callable[[str], object]
-    default: str  # as the manual words it
-    meaning: str
-
-
-def _variable(name: str, parse: Callable[[str], object], default: str, meaning: str) -> dict[str, Variable]:
-    return {"variable": Variable(name, parse, default, meaning)}
+from pannier.variables import FromEnvironment, SettingError, computed, setting
 
 
 def _switch(text: str) -> bool:
@@ -114,120 +93,98 @@ def _file(text: str) -> Path:
     return path
 
 
+def _url(text: str) -> str:
+    if not re.match(r"https?://[^/\s]", text):
+        raise ValueError("it must start with http:// or https:// and a host")
+    return text.rstrip("/")
+
+
 def _cache_folder() -> Path:
     import platformdirs  # slow to import, and client commands never need it
 
     return platformdirs.user_cache_path("pannier", appauthor=False)
 
 
-class _FromEnvironment:
-    @classmethod
-    def variables(cls) -> dict[str, Variable]:
-        """The variable behind each field, in the order of the manual."""
-        settings: Any = cls
-        return {each.name: each.metadata["variable"] for each in fields(settings)}
-
-    @classmethod
-    def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
-        """Read the settings. An empty variable counts as unset; a bad one raises SettingError with its name."""
-        values = {}
-        for name, variable in cls.variables().items():
-            if text := env.get(variable.name, "").strip().strip("\"'").strip():
-                try:
-                    values[name] = variable.parse(text)
-                except (ValueError, OSError) as error:
-                    raise SettingError(f"{variable.name}: {error}") from None
-        return cls(**values)
-
-
-def _setting(default: T, name: str, parse: Callable[[str], T], worded: str, meaning: str, *, secret: bool = False) -> T:
-    return field(default=default, repr=not secret, metadata=_variable(name, parse, worded, meaning))
-
-
-def _computed(default: Callable[[], T], name: str, parse: Callable[[str], T], worded: str, meaning: str) -> T:
-    return field(default_factory=default, metadata=_variable(name, parse, worded, meaning))
-
-
 # fmt: off
 @dataclass(frozen=True)
-class Settings(_FromEnvironment):
+class Settings(FromEnvironment):
     """What the operator asks of the server. None leaves a choice to Pannier."""
 
-    address: Address = _setting(
+    address: Address = setting(
         Address(), "OLLAMA_HOST", Address.parse, "127.0.0.1:11434", "Address to listen on")
-    models_dir: Path = _computed(
+    models_dir: Path = computed(
         lambda: Path.home() / ".ollama" / "models", "OLLAMA_MODELS", _folder, "~/.ollama/models",
         "Folder of the model store")
-    cache_dir: Path = _computed(
+    cache_dir: Path = computed(
         _cache_folder, "PANNIER_CACHE", _folder, "the user's cache folder",
         "Folder for what can be made again: plans, adapted models, snapshots")
-    no_prune: bool = _setting(
+    no_prune: bool = setting(
         False, "OLLAMA_NOPRUNE", _switch, "off", "Keep blobs that no model uses")
-    debug: bool = _setting(
+    debug: bool = setting(
         False, "OLLAMA_DEBUG", _debug_level, "off", "Log more, with llama.cpp's own output")
 
-    api_keys: tuple[str, ...] = _setting(
+    api_keys: tuple[str, ...] = setting(
         (), "PANNIER_API_KEYS", _keys, "none", "Keys that may run models, with commas between them", secret=True)
-    admin_keys: tuple[str, ...] = _setting(
+    admin_keys: tuple[str, ...] = setting(
         (), "PANNIER_ADMIN_KEYS", _keys, "none", "Keys that may also pull, push, create, copy and delete models",
         secret=True)
-    allow_unauthenticated: bool = _setting(
+    allow_unauthenticated: bool = setting(
         False, "PANNIER_ALLOW_UNAUTHENTICATED", _switch, "off", "Listen beyond loopback although no key is set")
-    origins: tuple[str, ...] = _setting(
+    origins: tuple[str, ...] = setting(
         (), "OLLAMA_ORIGINS", _items, "none", "Further web origins that may call the API, with commas between them")
-    tls_cert: Path | None = _setting(
+    tls_cert: Path | None = setting(
         None, "PANNIER_TLS_CERT", _file, "none", "PEM certificate chain; with its key, the server speaks HTTPS")
-    tls_key: Path | None = _setting(
+    tls_key: Path | None = setting(
         None, "PANNIER_TLS_KEY", _file, "none", "PEM private key of that certificate")
-    allowed_registries: tuple[str, ...] = _setting(
+    allowed_registries: tuple[str, ...] = setting(
         (), "PANNIER_ALLOWED_REGISTRIES", _hosts, "any", "The only hosts to pull from and push to")
 
-    keep_alive_s: float = _setting(
+    keep_alive_s: float = setting(
         300.0, "OLLAMA_KEEP_ALIVE", _seconds, "5m", "How long an idle model stays loaded; negative is for ever")
-    context_length: int | None = _setting(
+    context_length: int | None = setting(
         None, "OLLAMA_CONTEXT_LENGTH", _count_or_automatic, "the model's trained length",
         "Token limit of a request that gives no num_ctx")
-    num_parallel: int | None = _setting(
+    num_parallel: int | None = setting(
         None, "OLLAMA_NUM_PARALLEL", _count_or_automatic, "automatic", "Most requests that one model runs at once")
-    max_loaded_models: int | None = _setting(
+    max_loaded_models: int | None = setting(
         None, "OLLAMA_MAX_LOADED_MODELS", _count_or_automatic, "as many as fit", "Most models in memory at once")
-    max_queue: int = _setting(
+    max_queue: int = setting(
         512, "OLLAMA_MAX_QUEUE", _count, "512", "Most requests that may wait; the next gets a 503")
-    go_template: bool | None = _setting(
+    go_template: bool | None = setting(
         None, "OLLAMA_GO_TEMPLATE", _switch, "automatic",
         "On uses a model's Go template, off the Jinja template in its GGUF")
-    model_settings: Mapping[str, ModelSettings] = _computed(
+    model_settings: Mapping[str, ModelSettings] = computed(
         dict, "PANNIER_MODEL_SETTINGS", lambda text: read_model_settings(_file(text)), "none",
         "TOML file with settings for single models")
 
-    ram_bytes: int | None = _setting(
+    ram_bytes: int | None = setting(
         None, "PANNIER_RAM", parse_size, "what is free", "Most host memory for models and snapshots")
-    gpu_overhead_bytes: int = _setting(
+    gpu_overhead_bytes: int = setting(
         0, "OLLAMA_GPU_OVERHEAD", parse_size, "0", "Memory to leave free on each GPU")
-    sched_spread: bool = _setting(
+    sched_spread: bool = setting(
         False, "OLLAMA_SCHED_SPREAD", _switch, "off", "Spread a model over all GPUs even where one would do")
-    flash_attention: bool | None = _setting(
+    flash_attention: bool | None = setting(
         None, "OLLAMA_FLASH_ATTENTION", _switch, "automatic", "Force flash attention on or off")
-    kv_cache_type: str | None = _setting(
+    kv_cache_type: str | None = setting(
         None, "OLLAMA_KV_CACHE_TYPE", parse_cache_type, "f16", "Type of the attention cache, such as q8_0 or q4_0")
-    workers: tuple[str, ...] = _setting(
+    workers: tuple[str, ...] = setting(
         (), "PANNIER_WORKERS", _workers, "none", "Workers to use as devices: host:port, with commas between them")
-    threads: int | None = _setting(
+    threads: int | None = setting(
         None, "PANNIER_THREADS", _count_or_automatic, "the usable physical cores", "CPU threads of each model")
-    speculation: bool = _setting(
+    speculation: bool = setting(
         True, "PANNIER_SPECULATION", _switch, "on", "Draft tokens from the request's own text where that is faster")
-    snapshot_memory_bytes: int | None = _setting(
+    snapshot_memory_bytes: int | None = setting(
         None, "PANNIER_SNAPSHOT_MEMORY", parse_size, "automatic",
         "Host memory for prompts that were read and then evicted; 0 keeps none")
-    snapshot_disk_bytes: int = _setting(
+    snapshot_disk_bytes: int = setting(
         0, "PANNIER_SNAPSHOT_DISK", parse_size, "0", "Disk space for those prompts, so that they outlive a restart")
 
-    load_timeout_s: float = _setting(
+    load_timeout_s: float = setting(
         300.0, "OLLAMA_LOAD_TIMEOUT", _time_limit, "5m", "Longest time that a load may make no progress; 0 is no limit")
-    stall_timeout_s: float = _setting(
+    stall_timeout_s: float = setting(
         30.0, "PANNIER_STALL_TIMEOUT", _time_limit, "30s",
         "Time without progress after which a runner is replaced; 0 is no limit")
-    drain_timeout_s: float = _setting(
+    drain_timeout_s: float = setting(
         30.0, "PANNIER_DRAIN_TIMEOUT", _seconds, "30s", "Time that open requests get to finish after SIGTERM")
     # fmt: on
 
@@ -241,15 +198,29 @@ class Settings(_FromEnvironment):
 
 # fmt: off
 @dataclass(frozen=True)
-class ClientSettings(_FromEnvironment):
+class ClientSettings(FromEnvironment):
     """What the commands that call a server read."""
 
-    address: Address = _setting(
+    address: Address = setting(
         Address(), "OLLAMA_HOST", Address.parse, "127.0.0.1:11434", "Address of the server")
-    api_key: str | None = _setting(
+    api_key: str | None = setting(
         None, "PANNIER_API_KEY", _key, "none", "Key to send to the server", secret=True)
-    no_history: bool = _setting(
+    no_history: bool = setting(
         False, "OLLAMA_NOHISTORY", _switch, "off", "Keep no history of what is typed at the chat prompt")
-    editor: str | None = _setting(
+    editor: str | None = setting(
         None, "OLLAMA_EDITOR", str, "VISUAL, then EDITOR", "Editor that Ctrl+G opens")
+
+
+@dataclass(frozen=True)
+class EngineSettings(FromEnvironment):
+    """Where llama.cpp comes from."""
+
+    engine_dir: Path | None = setting(
+        None, "PANNIER_ENGINE", _folder, "the installed engine", "Folder with your own CMake build of llama.cpp")
+    mirror: str | None = setting(
+        None, "PANNIER_ENGINE_MIRROR", _url, "GitHub", "URL to download engines from", secret=True)
+    data_dir: Path | None = setting(
+        None, "PANNIER_DATA", _folder, "the user's data folder", "Folder for installed engines and their source")
+    cmake_args: str = setting(
+        "", "CMAKE_ARGS", str, "none", "Build the engine from source, with these options")
 # fmt: on

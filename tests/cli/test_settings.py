@@ -7,8 +7,9 @@ import pytest
 
 from pannier.address import Address
 from pannier.model_settings import ModelSettings
-from pannier.settings import ClientSettings, SettingError, Settings
+from pannier.settings import ClientSettings, EngineSettings, Settings
 from pannier.units import format_size, parse_duration, parse_size
+from pannier.variables import SettingError
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,7 +19,7 @@ def manual_table(settings):
     return "\n".join(["", "| Variable | Default | Meaning |", "|---|---|---|", *rows, "", ""])
 
 
-@pytest.mark.parametrize("settings", [Settings, ClientSettings])
+@pytest.mark.parametrize("settings", [Settings, EngineSettings, ClientSettings])
 def test_manual_holds_the_table_of_the_definition(settings):
     expected = manual_table(settings)
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import click
 
 from pannier.errors import PannierError
-from pannier.settings import ClientSettings, Variable
+from pannier.settings import ClientSettings
+from pannier.variables import Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
 

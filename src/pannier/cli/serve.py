@@ -6,12 +6,13 @@ import click
 
 from pannier.cli.command import Command
 from pannier.cli.first_use import warn_of_unused_devices
-from pannier.settings import Settings, Variable
+from pannier.settings import EngineSettings, Settings
+from pannier.variables import Variable
 
 
 class ServeCommand(Command):
     def variables(self) -> Iterable[Variable]:
-        return Settings.variables().values()
+        return [*Settings.variables().values(), *EngineSettings.variables().values()]
 
 
 @click.command(cls=ServeCommand)
