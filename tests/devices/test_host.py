@@ -1,6 +1,7 @@
 import pytest
 
-from pannier.devices import cores, host, linux, support
+from pannier.devices import host, linux, support
+from pannier.devices.readings import Cores
 
 V2 = {"proc/self/cgroup": "0::/pod/box\n", "proc/self/mountinfo": "9 1 0:2 / /cg rw shared:4 - cgroup2 cgroup2 rw\n"}
 V1 = {
@@ -56,20 +57,23 @@ def test_unlimited_groups_and_other_systems_have_no_limit(machine, tmp_path):
     assert (linux.memory(root), linux.cpu_quota(root)) == (None, None)
 
 
-def test_threads_of_one_core_count_once(machine, monkeypatch):
+@pytest.mark.parametrize(("allowed", "expected"), [(range(12), (2, 8)), ({0, 1, 4}, (1, 1)), ({5, 11}, (0, 2))])
+def test_threads_of_one_core_count_once_and_efficiency_cores_apart(machine, monkeypatch, allowed, expected):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    root = machine({siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}\n" for cpu in range(8)})
-    monkeypatch.setattr(linux.os, "sched_getaffinity", lambda _: {0, 1, 4}, raising=False)
+    lists = ["0-1", "0-1", "2-3", "2-3", *map(str, range(4, 12))]
+    root = machine(
+        {siblings.format(cpu): f"{text}\n" for cpu, text in enumerate(lists)}
+        | {"sys/devices/cpu_atom/cpus": "4-10,11\n"}
+    )
+    monkeypatch.setattr(linux.os, "sched_getaffinity", lambda _: set(allowed), raising=False)
 
-    assert linux.allowed_cores(root) == 2
+    assert linux.cores(root) == Cores(*expected)
 
 
-@pytest.mark.parametrize(("quota", "threads"), [(None, 8), (2.5, 2), (0.5, 1), (64, 8)])
-def test_threads_follow_the_quota(monkeypatch, quota, threads):
-    monkeypatch.setattr(linux, "allowed_cores", lambda: 8)
-    monkeypatch.setattr(linux, "cpu_quota", lambda: quota)
+def test_video_memory_is_read_by_pci_address(machine):
+    root = machine({"sys/bus/pci/devices/0000:c5:00.0/mem_info_vram_total": "536870912\n"})
 
-    assert cores.thread_count() == threads
+    assert [linux.dedicated_bytes(address, root) for address in ("0000:c5:00.0", "0000:00:02.0", "")] == [1 << 29, 0, 0]
 
 
 def test_host_offers_no_more_than_its_cgroup_or_the_budget(monkeypatch):

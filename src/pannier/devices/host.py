@@ -1,15 +1,18 @@
 """The host's memory."""
 
+import sys
+
 import psutil
 
-from pannier.devices import linux
+from pannier.devices import linux, macos
 from pannier.planner.plan import HOST, Device
 
 
 def probe(budget_bytes: int | None = None) -> Device:
-    """The host as a device, within its cgroup and the budget. Page cache is free unless a process has it mapped."""
+    """The host as a device, within its cgroup and the budget. Page cache counts as free."""
     machine = psutil.virtual_memory()
-    limits = [(max(0, machine.available - linux.mapped_bytes()), machine.total)]
+    available = (macos.available_bytes() if sys.platform == "darwin" else None) or machine.available
+    limits = [(max(0, available - linux.mapped_bytes()), machine.total)]
     if group := linux.memory():
         limits.append(group)
     if budget_bytes is not None:

@@ -4,16 +4,23 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from pannier.devices.readings import Cores
+
 ROOT = Path("/")
 _UNLIMITED = 1 << 60  # version 1 writes "no limit" as a number near 2**63
 
 
-def allowed_cores(root: Path = ROOT) -> int | None:
-    """The physical cores that this process's affinity allows."""
+def cores(root: Path = ROOT) -> Cores | None:
+    """The physical cores that this process's affinity allows. A hybrid Intel processor lists its efficiency cores."""
     if not hasattr(os, "sched_getaffinity"):
         return None
-    folder = root / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+    folder, efficient = root / "sys/devices/system/cpu", _cpu_list(_read(root / "sys/devices/cpu_atom/cpus"))
+
+    def count(cpus: set[int]) -> int:
+        return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+    allowed = os.sched_getaffinity(0)
+    return Cores(count(allowed - efficient), count(allowed & efficient))
 
 
 def cpu_quota(root: Path = ROOT) -> float | None:
@@ -42,6 +49,17 @@ def gpu_vendors(root: Path = ROOT) -> set[int]:
     """The PCI vendors of the devices that can render."""
     vendors = (_read(node / "device/vendor").strip() for node in root.glob("sys/class/drm/renderD*"))
     return {int(vendor, 16) for vendor in vendors if vendor}
+
+
+def dedicated_bytes(pci_address: str, root: Path = ROOT) -> int:
+    """The video memory of an AMD GPU, which for an integrated one the firmware has set aside. 0 for any other."""
+    return int(_read(root / "sys/bus/pci/devices" / pci_address / "mem_info_vram_total") or 0)
+
+
+def _cpu_list(text: str) -> set[int]:
+    """The numbers in a list such as `0-3,8`."""
+    spans = (span.split("-") for span in text.strip().split(",") if span)
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def _memory(group: Path) -> tuple[int, int] | None:
