@@ -41,7 +41,7 @@ def adapt(store):
 
 
 def cached(store):
-    return list(store.cache_dir.glob("layouts/*/*"))
+    return [*store.cache_dir.glob("layouts/*/*"), *store.cache_dir.glob("layouts/partial")]
 
 
 def contents(path):
@@ -131,14 +131,4 @@ def test_copy_goes_with_the_last_model_that_uses_its_blob(store):
     store.delete("m")
     assert cached(store) == [path]
     store.delete("other")
-    assert cached(store) == []
-
-
-def test_copy_of_a_blob_that_ollama_deleted_goes_at_start_up(store):
-    path = adapt(store)
-
-    store.tidy()
-    assert cached(store) == [path]
-    store.get("m").weights.unlink()
-    store.tidy()
     assert cached(store) == []

@@ -26,7 +26,7 @@ def test_ordinary_files_are_used_in_place(store, tmp_path, arch):
 
     files = layouts.runnable(model, store.cache_dir)
 
-    assert files == Files(str(model.weights), str(model.projector), (str(model.adapters[0]),))
+    assert files == Files(str(model.weights), str(model.projector), (str(model.adapters[0]),), identity=files.identity)
     assert not store.cache_dir.exists()
 
 
@@ -67,7 +67,9 @@ def test_other_layouts_are_refused_with_what_to_pull(store, tmp_path, architectu
 def test_upstream_files_of_the_same_families_are_left_alone(store, tmp_path, architecture, keys, tensors):
     model = stored(store, "m", model=marked(tmp_path, architecture, keys, tensors))
 
-    assert layouts.runnable(model, store.cache_dir) == Files(str(model.weights))
+    files = layouts.runnable(model, store.cache_dir)
+
+    assert files == Files(str(model.weights), identity=files.identity)
 
 
 def test_projector_without_a_type_is_refused(store, tmp_path):

@@ -49,10 +49,10 @@ def shared(folder, store):
 
 
 def state_of(folder):
-    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in (folder, *folder.rglob("*"))}
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*") if path.is_file()}
 
 
-def test_pannier_serves_what_ollama_wrote_without_writing_a_byte(real, shared, weights, tmp_path):
+def test_pannier_serves_what_ollama_wrote_and_changes_none_of_it(real, shared, weights, tmp_path):
     (tmp_path / "Modelfile").write_text(MODELFILE.format(weights))
     real("create", "Theirs:v1", cwd=tmp_path)
     before = state_of(shared.root)

@@ -1,20 +1,12 @@
-"""Files named by their SHA-256, and the staging folders in which they are made."""
+"""Files named by their SHA-256."""
 
 import hashlib
-import secrets
-import shutil
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from pannier.store import disk
+from pannier.store import disk, staging
 from pannier.store.manifest import Layer, digest_hex
-
-RESUMABLE_S = 7 * 24 * 3600
-_SCRATCH = "scratch-"
 
 
 def hash_file(path: Path) -> str:
@@ -31,16 +23,19 @@ class Blobs:
     def path(self, digest: str) -> Path:
         return self.folder / f"sha256-{digest_hex(digest)}"
 
+    def size(self, digest: str) -> int | None:
+        """None if the blob is not there."""
+        with disk.readable("the store's blobs"):
+            found = disk.stat(self.path(digest))
+        return found.st_size if found else None
+
     def has(self, layer: Layer) -> bool:
-        try:
-            return self.path(layer.digest).stat().st_size == layer.size
-        except FileNotFoundError:
-            return False
+        return self.size(layer.digest) == layer.size
 
     def is_intact(self, digest: str) -> bool:
         """Whether the blob is there and has the bytes that its name promises. Reads all of it."""
-        path = self.path(digest)
-        return path.exists() and hash_file(path) == f"sha256:{digest_hex(digest)}"
+        with disk.readable(f"blob {digest[:19]}"):
+            return self.size(digest) is not None and hash_file(self.path(digest)) == f"sha256:{digest_hex(digest)}"
 
     def add_file(self, source: Path, media_type: str, digest: str | None = None) -> Layer:
         """Move a staged file into the store. Pass `digest` only if it was computed from these very bytes."""
@@ -56,33 +51,8 @@ class Blobs:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty folder on the store's disk that is gone afterwards, or at the next sweep if the process dies."""
-        folder = self.staging / (_SCRATCH + secrets.token_hex(8))
-        with disk.explained(), self.lock(folder):
-            try:
-                folder.mkdir()
-                yield folder
-            finally:
-                self.discard(folder)
-
-    def lock(self, folder: Path) -> FileLock:
-        """The lock that whoever works in a staging folder holds."""
-        self.staging.mkdir(parents=True, exist_ok=True)
-        return FileLock(_lock_path(folder), thread_local=False)
-
-    def discard(self, folder: Path) -> None:
-        """Remove a staging folder whose lock the caller holds."""
-        shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):
-            _lock_path(folder).unlink()
+        with disk.explained(), staging.scratch(self.staging) as folder:
+            yield folder
 
     def sweep(self) -> None:
-        """Remove what dead processes left in staging, but for downloads that are young enough to be resumed."""
-        for folder in {path.with_suffix("") for path in self.staging.glob("*")}:  # a lock may have no folder
-            with suppress(Timeout, OSError), self.lock(folder).acquire(blocking=False):
-                has_download = not folder.name.startswith(_SCRATCH) and any(folder.glob("*"))
-                if not has_download or time.time() - folder.stat().st_mtime > RESUMABLE_S:
-                    self.discard(folder)
-
-
-def _lock_path(folder: Path) -> Path:
-    return folder.with_name(folder.name + ".lock")
+        staging.sweep(self.staging)

@@ -1,7 +1,7 @@
 """Manifests and configs, in Ollama's format."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,10 +15,12 @@ LAYER_PREFIX = "application/vnd.ollama.image."
 
 _DIGEST = r"^sha256[:-][0-9a-fA-F]{64}\Z"
 
+Digest = Annotated[str, Meta(pattern=_DIGEST)]
+
 
 class Layer(Struct, frozen=True, rename="camel", omit_defaults=True):
     media_type: str
-    digest: Annotated[str, Meta(pattern=_DIGEST)]
+    digest: Digest
     size: Annotated[int, Meta(ge=0)]
     origin: str = msgspec.field(name="from", default="")  # the model that the layer was inherited from
 
@@ -55,6 +57,7 @@ class Config(Struct, frozen=True, omit_defaults=True):
     context_length: int = 0
     embedding_length: int = 0
     base_name: str = ""
+    draft: dict[str, Any] | None = None  # Ollama's description of the draft layers
     remote_host: str = ""  # a hosted model, which has no weights
     architecture: str = ""
     os: str = ""

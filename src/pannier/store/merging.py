@@ -1,17 +1,14 @@
-"""Joins the parts of a split GGUF into the one file that a manifest can name."""
+"""Joins the parts of a split GGUF into one file, which every version of Ollama loads."""
 
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from pannier.store.header import Header, HeaderError, ReadRange, Tensor, aligned, read_header, read_range
+from pannier.store import shards
+from pannier.store.header import Header, ReadRange, Tensor, aligned, read_header, read_range
 
 _CHUNK_BYTES = 8 << 20
-
-
-def is_part(header: Header) -> bool:
-    return header.metadata.get("split.count", 0) not in (0, 1)
 
 
 def merge(parts: Sequence[Path], target: Path, *, consume: bool = False) -> None:
@@ -32,11 +29,10 @@ def merge(parts: Sequence[Path], target: Path, *, consume: bool = False) -> None
 
 def merged_header(headers: Sequence[Header], read_first: ReadRange) -> tuple[bytes, int]:
     """The bytes that come before the tensors in the merged file, and that file's size."""
-    first, tensors = headers[0], [tensor for header in headers for tensor in header.tensors]
-    if is_part(first):
-        _check_complete(headers, len(tensors))
+    first = shards.joined(headers)
+    tensors = first.tensors
     original = read_first(0, max(field.end for field in first.fields.values()) if first.fields else 0)
-    entries = [original[field.start : field.end] for key, field in first.fields.items() if not key.startswith("split.")]
+    entries = [original[field.start : field.end] for field in first.fields.values()]
     pieces, offset = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(entries)), *entries], 0
     for tensor in tensors:
         pieces.append(tensor_entry(tensor, offset))
@@ -44,20 +40,6 @@ def merged_header(headers: Sequence[Header], read_first: ReadRange) -> tuple[byt
     head = b"".join(pieces)
     head += bytes(-len(head) % first.alignment)
     return head, len(head) + offset
-
-
-def _check_complete(headers: Sequence[Header], tensor_count: int) -> None:
-    first = headers[0].metadata
-    numbers = [header.metadata.get("split.no") for header in headers]
-    if len(headers) != first["split.count"] or numbers != list(range(len(headers))):
-        raise HeaderError(
-            f"the GGUF is split in {first['split.count']} parts but {len(headers)} were given, or not in order; "
-            "give every part, with its own name (-00001-of-...)"
-        )
-    if first.get("split.tensors.count", tensor_count) != tensor_count:
-        raise HeaderError(
-            f"the parts hold {tensor_count} tensors, not {first['split.tensors.count']}; they are of different models"
-        )
 
 
 def tensor_entry(tensor: Tensor, offset: int) -> bytes:

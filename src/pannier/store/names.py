@@ -16,6 +16,8 @@ _PARTS = {
     "model": (re.compile(r"\w[\w.-]{0,79}", re.ASCII), "at most 80 letters, digits and _ - ."),
     "tag": (re.compile(r"\w[\w.-]{0,79}", re.ASCII), "at most 80 letters, digits and _ - ."),
 }
+_PATTERNS = [pattern for pattern, _ in _PARTS.values()]
+_DIGEST = re.compile(r"(?:sha256[:-])?([0-9a-f]{12,64})(?::latest)?")
 
 
 class Name(NamedTuple):
@@ -60,3 +62,13 @@ def parse_name(text: str) -> Name:
     if name.problem:
         raise InvalidRequestError(f"invalid model name {text[:200]!r}: {name.problem}")
     return name
+
+
+def is_valid_part(position: int, part: str) -> bool:
+    return _PATTERNS[position].fullmatch(part) is not None
+
+
+def digest_in(name: Name) -> str:
+    """The digits of a name that can be read as a digest, or as 12 or more of its first digits; otherwise ""."""
+    match = _DIGEST.fullmatch(str(name).lower())
+    return match[1] if match else ""

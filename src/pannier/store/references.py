@@ -4,15 +4,16 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from pannier.store.manifest import LIST_TYPE, MANIFEST_TYPE, parse_manifest
+from pannier.store.trees import NEW, OLD
 
-TREES = ("manifests", "manifests-v2")
-_KNOWN = {*TREES, "blobs", "metadata", "pannier.lock"}
+_KNOWN = {OLD, NEW, "blobs", "metadata", "pannier.lock"}
 _NAME_DEPTH = 4
 # What desktops, file systems and network drives leave in folders.
 _LITTER = re.compile(
@@ -36,6 +37,7 @@ class _Part(msgspec.Struct, rename="camel"):
 @dataclass(slots=True)
 class References:
     needed: set[str] = field(default_factory=set)  # the digits of digests
+    named_manifests: set[str] = field(default_factory=set)  # those that more than their own shadow name leads to
     doubts: list[str] = field(default_factory=list)  # why other blobs may be needed too
 
 
@@ -43,12 +45,17 @@ def survey(root: Path, cache_dir: Path) -> References:
     """Read every manifest in the store."""
     found = References()
     for entry in _listed(root, root, found):
-        if entry.name in TREES:
+        if entry.name in (OLD, NEW):
             for path in _manifest_files(entry, _NAME_DEPTH, root, found):
                 try:
-                    found.needed |= blobs_of(path, root / "blobs")
-                except (OSError, ValueError):
-                    found.doubts.append(f"the manifest {_shown(path, root)} cannot be read")
+                    needed = blobs_of(path, root / "blobs")
+                except OSError as error:
+                    found.doubts.append(f"the manifest {_shown(path, root)} cannot be read ({error.strerror})")
+                except ValueError:
+                    found.doubts.append(f"the manifest {_shown(path, root)} is damaged or of an unknown kind")
+                else:
+                    found.needed |= needed
+                    found.named_manifests |= needed - {path.name}
         elif entry.name not in _KNOWN and not _USERS_FILE.fullmatch(entry.name) and not cache_dir.is_relative_to(entry):
             found.doubts.append(f"Pannier does not know what {_shown(entry, root)} is")
     return found
@@ -68,8 +75,8 @@ def blobs_of(entry: Path, blobs_folder: Path) -> set[str]:
         data = pending.pop()
         for digits in _manifests_in(data) - read:
             read.add(digits)
-            if (child := blobs_folder / f"sha256-{digits}").exists():  # a list's other children are never downloaded
-                pending.append(child.read_bytes())
+            with suppress(FileNotFoundError):  # a pull brings only one child of a list
+                pending.append((blobs_folder / f"sha256-{digits}").read_bytes())
         needed |= _digits(data.decode(errors="replace"))  # also under keys that a later Ollama may add
     return needed | _digits(str(entry.readlink()) if entry.is_symlink() else "")
 

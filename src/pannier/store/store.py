@@ -1,20 +1,21 @@
-"""The folder of models, in Ollama's format. Reading takes no lock and writes nothing."""
+"""The folder of models, in Ollama's format. Every change is right for Ollama both before and since 0.40."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import msgspec
 from filelock import FileLock
 
-from pannier.errors import NotFoundError, PannierError
-from pannier.store import disk, layouts, references
+from pannier.errors import InvalidRequestError, NotFoundError, PannierError
+from pannier.store import disk, holding, layouts, lists, references
 from pannier.store.blobs import Blobs
-from pannier.store.manifest import digest_hex, parse_manifest
-from pannier.store.model import DamagedError, StoredModel
-from pannier.store.names import Name, parse_name
+from pannier.store.catalog import Catalog, local_children
+from pannier.store.manifest import LIST_TYPE, MANIFEST_TYPE, parse_manifest
+from pannier.store.model import StoredModel
+from pannier.store.names import Name, digest_in, parse_name
+from pannier.store.trees import Trees
+from pannier.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -24,150 +25,143 @@ class MissingBlobError(PannierError):
 
 
 class Store:
+    """`put`, `copy` and `delete` return a notice for the user if they had to keep blobs, and otherwise ""."""
+
     def __init__(self, root: Path, cache_dir: Path, *, keep_unused: bool = False) -> None:
         self.root = root
         self.cache_dir = cache_dir
         self.blobs = Blobs(root / "blobs")
-        self._manifests = root / "manifests"
+        self._trees = Trees(root)
+        self._catalog = Catalog(root, self._trees, self.blobs)
         self._keep_unused = keep_unused
-        self._known: dict[Name, tuple[tuple[int, int, int], StoredModel]] = {}
 
     def get(self, name: str) -> StoredModel:
-        parsed = parse_name(name)
-        if model := self._load(parsed) or self._load(self._spelling(parsed)):
-            return model
-        raise NotFoundError(f"model '{name}' not found")
+        """The model with this name, in any case, or with a digest that starts so."""
+        return self._catalog.get(name)
 
     def models(self) -> list[StoredModel]:
-        """Every model whose manifest can be read, newest first."""
-        models = []
-        for name in self._names():
-            with suppress(DamagedError):
-                if not name.problem and (model := self._load(name)):
-                    models.append(model)
-        return sorted(models, key=lambda model: -model.modified)
+        """Every model whose manifest is sound, newest first."""
+        return self._catalog.models()
 
-    def put(self, name: Name, manifest_bytes: bytes) -> None:
-        """Make a model appear, all at once, and remove the blobs that only its predecessor used."""
-        with self._locked():
-            for layer in parse_manifest(manifest_bytes).blobs:
-                if not self.blobs.has(layer):
-                    raise MissingBlobError(f"blob {layer.digest} is missing or has the wrong size; try again")
-            path = self._path(self._spelling(name))
-            if not path.exists():
-                path = self._path(self._spelling(_respelled(name, self._names())))
-            replaced = _blobs_of(path)
-            self._manifests.mkdir(exist_ok=True)
-            staged = self._manifests / ".staged"  # too shallow to be taken for a manifest
-            staged.write_bytes(manifest_bytes)
-            disk.publish(staged, path)
-            if not self._keep_unused:
-                self._remove_unused(replaced or ())
+    def hold(self, model: StoredModel) -> holding.Held:
+        """Files that llama.cpp loads and that outlive the model's removal. Blocks while it adapts them."""
+        return holding.hold(model, self.blobs, self.cache_dir)
 
-    def copy(self, source: str, destination: str) -> None:
-        self.put(parse_name(destination), self.get(source).manifest_bytes)
+    def put(self, name: Name, document: bytes) -> str:
+        """Give the name to a manifest or a list, all at once, and remove the blobs that only its predecessor used."""
+        if len(digest_in(name)) == 64:
+            raise InvalidRequestError(f"Ollama would take the name '{name}' for a digest; choose another")
+        with self.locked():
+            name, paths = self._entries(name) or (self._trees.respelled(name), [])
+            replaced = self._blobs_of(paths)
+            if (children := lists.children_of(document)) is None:
+                self._require_blobs(document)
+                self._trees.write(name, document, None, paths)
+            else:
+                self._put_list(name, document, local_children(name, children, self.blobs), paths)
+            return "" if self._keep_unused else self._free(replaced)
 
-    def delete(self, name: str) -> None:
-        parsed = parse_name(name)
-        if not os.path.isfile(self._path(self._spelling(parsed))):  # noqa: PTH113 (never raises)
-            raise NotFoundError(f"model '{name}' not found")
-        with self._locked():
-            path = self._path(spelled := self._spelling(parsed))
-            used = _blobs_of(path)
-            path.unlink(missing_ok=True)
-            self._known.pop(spelled, None)
-            with suppress(OSError):
-                for folder in path.parents[:3]:
-                    folder.rmdir()
-            self._remove_unused(used or ())
+    def copy(self, source: str, destination: str) -> str:
+        model = self.get(source)
+        return self.put(parse_name(destination), model.list_bytes or model.manifest_bytes)
+
+    def delete(self, text: str) -> str:
+        name = parse_name(text)
+        if not self._entries(name):
+            name = self._only_name_of_digest(name, text)
+        with self.locked():
+            _, paths = self._entries(name) or (name, [])
+            used = self._blobs_of(paths)
+            self._trees.remove(paths)
+            return self._free(used)
 
     def tidy(self) -> None:
-        """Remove what Pannier's interrupted writes left behind, and never a blob. For start-up."""
-        layouts.sweep(self.blobs.folder, self.cache_dir)
-        if os.access(self.blobs.folder, os.W_OK):
-            self.blobs.sweep()
+        """Remove what Pannier's interrupted work left behind, and never a blob. For start-up."""
+        layouts.sweep(self.cache_dir)
+        self.blobs.sweep()
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Held while manifests change, so that no blob is removed between being checked and being named."""
         with disk.explained():
             self.root.mkdir(parents=True, exist_ok=True)
             with FileLock(self.root / "pannier.lock"):
                 yield
 
-    def _remove_unused(self, candidates: Iterable[str]) -> None:
-        for digits in self._unused(candidates):
-            self.blobs.path(f"sha256:{digits}").unlink(missing_ok=True)
-            layouts.forget(f"sha256:{digits}", self.cache_dir)
-
-    def _unused(self, candidates: Iterable[str]) -> set[str]:
-        if not (unused := set(candidates)):
-            return unused
-        found = references.survey(self.root, self.cache_dir)
-        if found.doubts:
-            log.warning("Keeping blobs that may still be needed: %s.", found.doubts[0])
-            return set()
-        return unused - found.needed
-
-    def _path(self, name: Name) -> Path:
-        return self._manifests.joinpath(*name)
-
-    def _load(self, name: Name) -> StoredModel | None:
-        path = self._path(name)
-        try:
-            stat = path.stat()
-            stamp = (stat.st_mtime_ns, stat.st_size, stat.st_ino)
-            known = self._known.get(name)
-            if known is None or known[0] != stamp:
-                model = StoredModel(self._spelling(name), path.read_bytes(), stat.st_mtime, self.blobs)
-                known = self._known[name] = (stamp, model)
-        except PermissionError as error:
-            raise DamagedError(name, "the server's user may not read its manifest") from error
-        except OSError:
-            return None
-        return known[1]
-
-    def _spelling(self, name: Name) -> Name:
-        """The name as the store spells it, as far as it is there: lookups ignore case."""
-        paths: list[tuple[str, ...]] = [()]
-        for part in name:
-            alike = [
-                (*path, entry)
-                for path in paths
-                for entry in _entries(self._manifests.joinpath(*path))
-                if entry.isascii() and entry.lower() == part.lower()
-            ]
-            paths = sorted(alike, key=lambda path: (path != name[: len(path)], path)) or [(*paths[0], part)]
-        return Name(*paths[0])
-
-    def _names(self) -> list[Name]:
-        """Every file at a manifest's depth."""
-        level: list[tuple[str, ...]] = [()]
-        for _ in Name._fields:
-            level = [
-                (*parts, entry)
-                for parts in level
-                for entry in _entries(os.sep.join((str(self._manifests), *parts)))  # noqa: PTH118 (faster)
-            ]
-        return [Name(*parts) for parts in level]
-
-
-def _respelled(name: Name, others: list[Name]) -> Name:
-    """Ollama looks for each part of a name as any other model spells it, so a new name must follow suit."""
-    known = {(role, part.lower()): part for other in others for role, part in enumerate(other)}
-    return Name(*(known.get((role, part.lower()), part) for role, part in enumerate(name)))
-
-
-def _entries(folder: Path | str) -> list[str]:
-    try:
-        return [entry for entry in os.listdir(folder) if not entry.startswith(".")]  # noqa: PTH208 (faster)
-    except OSError:
-        return []
-
-
-def _blobs_of(manifest_path: Path) -> set[str] | None:
-    """The digits of the digests that a manifest names; None if it cannot be read."""
-    try:
-        return {digest_hex(layer.digest) for layer in parse_manifest(manifest_path.read_bytes()).blobs}
-    except (OSError, msgspec.DecodeError):
+    def _entries(self, name: Name) -> tuple[Name, list[str]] | None:
+        """The name as the store spells it, and its files in both trees."""
+        with self._catalog.reading():
+            for spelled, paths in self._trees.spellings(name):
+                if files := [path for path in paths if not Path(path).is_dir()]:
+                    return spelled, files
         return None
+
+    def _only_name_of_digest(self, name: Name, text: str) -> Name:
+        models = self._catalog.with_digest(name)
+        if not models:
+            raise NotFoundError(f"model '{text}' not found")
+        if len(models) > 1 or len(self.get(models[0].name).children) > 1:
+            names = ", ".join(model.name for model in models)
+            raise InvalidRequestError(f"{text} has several names or variants ({names}); remove it by name")
+        return models[0].parsed_name
+
+    def _put_list(self, name: Name, document: bytes, local: dict[lists.Child, bytes], replaced: list[str]) -> None:
+        if not local:
+            raise MissingBlobError("the manifest of the list's child is missing; try again")
+        best = anchored = next(iter(local))
+        self._require_blobs(local[best])
+        for child in (child for child in local if child.runner == "ggml"):  # the kind that an older Ollama runs
+            with suppress(MissingBlobError):
+                self._require_blobs(local[child])
+                anchored = child
+        if anchored != best:
+            self._trees.write(lists.shadow_name(best.digest), local[best], None, ())
+        for child in (child for child in local if child.inline):
+            self.blobs.add_bytes(local[child], MANIFEST_TYPE)
+        blob = self.blobs.path(self.blobs.add_bytes(document, LIST_TYPE).digest)
+        self._trees.write(name, lists.anchor(local[anchored], document, list(local.values())), blob, replaced)
+
+    def _require_blobs(self, manifest: bytes) -> None:
+        for layer in parse_manifest(manifest).blobs:
+            if not self.blobs.has(layer):
+                raise MissingBlobError(f"blob {layer.digest} is missing or has the wrong size; try again")
+
+    def _blobs_of(self, paths: Iterable[str]) -> set[str] | None:
+        """The digits of the blobs that these files lead to; None if one of them is not understood."""
+        try:
+            return {digits for path in paths for digits in references.blobs_of(Path(path), self.blobs.folder)}
+        except (OSError, ValueError):
+            return None
+
+    def _free(self, candidates: set[str] | None) -> str:
+        """Remove those of the blobs that are known to be needed no more."""
+        if candidates is None:
+            return "kept the blobs of a manifest that could not be read; `pannier prune` shows which are unused"
+        if not candidates:
+            return ""
+        found = references.survey(self.root, self.cache_dir)
+        if not found.doubts and self._remove_shadows(candidates - found.named_manifests):
+            found = references.survey(self.root, self.cache_dir)
+        kept_bytes, reason = 0, next(iter(found.doubts), "")
+        for digest in (f"sha256:{digits}" for digits in candidates - found.needed):
+            if found.doubts:
+                kept_bytes += self.blobs.size(digest) or 0
+                continue
+            try:
+                self.blobs.path(digest).unlink(missing_ok=True)
+                layouts.forget(digest, self.cache_dir)
+            except OSError as error:  # Windows removes no file that is open
+                kept_bytes += self.blobs.size(digest) or 0
+                reason = f"they cannot be removed ({error.strerror})"
+        if not kept_bytes:
+            return ""
+        notice = f"kept {format_size(kept_bytes)} of blobs because {reason}; once that is mended, run `pannier prune`"
+        log.warning("The store %s.", notice)
+        return notice
+
+    def _remove_shadows(self, manifests: set[str]) -> bool:
+        """Remove the shadow names of those children that no list has any more, and say whether there were any."""
+        places = [path for digits in manifests for path in self._trees.places(lists.shadow_name(digits))]
+        shadows = [path for path in places if disk.stat(path)]
+        self._trees.remove(shadows)
+        return bool(shadows)

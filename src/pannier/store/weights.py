@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pannier.errors import InvalidRequestError
-from pannier.store import disk, merging
+from pannier.store import disk, merging, shards
 from pannier.store.blobs import Blobs
 from pannier.store.header import Header, HeaderError, read_header
 from pannier.store.manifest import LAYER_PREFIX, Layer
@@ -68,7 +68,7 @@ class Intake:
     def _whole_ggufs(self, files: Mapping[str, File]) -> dict[str, File]:
         headers = {name: _header(name, file) for name, file in files.items()}
         self.report(Progress("parsing GGUF"))
-        whole = {name: file for name, file in files.items() if not merging.is_part(headers[name])}
+        whole = {name: file for name, file in files.items() if not shards.is_shard(headers[name])}
         for first in sorted({parts_of(name)[0] for name in files if name not in whole}):
             whole[first] = self._merge([files[name] for name in parts_of(first) if name in files])
         return whole

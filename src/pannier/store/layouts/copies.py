@@ -1,16 +1,17 @@
 """The adapted copies in the cache folder: one sub-folder per blob, named like the blob."""
 
+import hashlib
 import logging
 import shutil
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
-from pannier.store import disk
+from pannier.store import disk, staging
 from pannier.store.header import Header, read_range
 from pannier.store.layouts import rules, writing
 from pannier.store.layouts.draft import Draft
@@ -20,61 +21,107 @@ from pannier.units import format_size
 
 log = logging.getLogger(__name__)
 
+# Given a copy and a name for it, returns the path to use: a link that outlives the copy's removal, or the copy's own.
+Keep = Callable[[Path, str], Path]
+Makers = Mapping[str, Callable[[Header], Draft]]  # by part: "weights" or "projector"
+
 _PARTIAL = "partial"
 _REMEDY = "free some space or point PANNIER_CACHE at a writable folder on a larger disk"
 
 
-def provide(model: StoredModel, makers: Mapping[str, Callable[[Header], Draft]], cache_dir: Path) -> dict[str, Path]:
+def provide(model: StoredModel, makers: Makers, cache_dir: Path, keep: Keep) -> dict[str, Path]:
     """Return the copy of each part of the model's weights, writing those that are not there."""
     folder = _root(cache_dir) / model.weights.name
     with _explained(model):
-        # The blob's time is in the name because a pull replaces a damaged blob, and a copy of that must not survive.
-        version = f"{rules.REVISION}-{model.weights.stat().st_mtime_ns}"
+        version = _version(model.shards)
         paths = {part: folder / f"{part}-{version}.gguf" for part in makers}
-        if not all(path.exists() for path in paths.values()):
+        found = _kept(paths, keep)
+        if len(found) < len(paths):
             with _lock(cache_dir):
-                folder.mkdir(exist_ok=True)
-                for stale in folder.iterdir():
+                found = _kept(paths, keep) | found  # another writer may have been first
+                for stale in list(folder.glob("*")):
                     if not stale.name.endswith(f"-{version}.gguf"):
-                        stale.unlink()
-                _make(model, {path: makers[part] for part, path in paths.items() if not path.exists()}, folder)
-    return paths
+                        stale.unlink(missing_ok=True)
+                missing = {part: make for part, make in makers.items() if part not in found}
+                found |= _make(model, missing, paths, _root(cache_dir), keep) if missing else {}
+    return found
+
+
+def held_folder(cache_dir: Path) -> Path:
+    """Where the links to copies in use are."""
+    return cache_dir / "held"
 
 
 def forget(blob_digest: str, cache_dir: Path) -> None:
-    """Remove the copies of a blob. It takes no lock: a copy still being written loses its folder and fails."""
+    """Remove the copies of a blob."""
     shutil.rmtree(_root(cache_dir) / f"sha256-{digest_hex(blob_digest)}", ignore_errors=True)
 
 
-def sweep(blobs_folder: Path, cache_dir: Path) -> None:
-    """Remove copies of blobs that another program deleted, and what a killed writer left. For start-up."""
-    if not _root(cache_dir).is_dir():
-        return
-    with suppress(OSError), _lock(cache_dir).acquire(blocking=False):  # filelock's Timeout is an OSError
-        for folder in _root(cache_dir).glob("sha256-*"):
-            (folder / _PARTIAL).unlink(missing_ok=True)
-            if not (blobs_folder / folder.name).exists():
-                shutil.rmtree(folder)
+def folders(cache_dir: Path) -> list[Path]:
+    """Each is named like its blob."""
+    return sorted(_root(cache_dir).glob("sha256-" + "[0-9a-f]" * 64))
 
 
-def _make(model: StoredModel, makers: Mapping[Path, Callable[[Header], Draft]], folder: Path) -> None:
-    if not makers:
-        return  # another writer was first
-    drafts = {path: make(model.header) for path, make in makers.items()}
-    heads = {path: writing.encode(draft, partial(read_range, model.weights)) for path, draft in drafts.items()}
-    needed_bytes, free_bytes = sum(size for _, size in heads.values()), shutil.disk_usage(folder).free
+def sweep(cache_dir: Path) -> None:
+    """Remove what a killed server left."""
+    with suppress(OSError):  # filelock's Timeout is one too
+        staging.sweep(held_folder(cache_dir))
+        if (_root(cache_dir) / _PARTIAL).exists():
+            with _lock(cache_dir).acquire(blocking=False):
+                (_root(cache_dir) / _PARTIAL).unlink()
+
+
+def _version(shards: Sequence[Path]) -> str:
+    """The blobs' times are in it because a pull replaces a damaged blob, and a copy of that must not survive."""
+    version = f"{rules.REVISION}-{max(path.stat().st_mtime_ns for path in shards)}"
+    # Two models can share a first shard, which may hold nothing but metadata.
+    others = "".join(path.name for path in shards[1:])
+    return f"{version}-{hashlib.sha256(others.encode()).hexdigest()[:16]}" if others else version
+
+
+def _kept(paths: Mapping[str, Path], keep: Keep) -> dict[str, Path]:
+    found = {}
+    for part, path in paths.items():
+        with suppress(FileNotFoundError):
+            path.stat()
+            found[part] = keep(path, _full_name(path))
+    return found
+
+
+def _make(model: StoredModel, makers: Makers, paths: Mapping[str, Path], root: Path, keep: Keep) -> dict[str, Path]:
+    """Write each part outside the blob's folder, which goes if the model is removed meanwhile."""
+    drafts = {part: make(model.header) for part, make in makers.items()}
+    heads = {part: writing.encode(draft, partial(read_range, model.weights)) for part, draft in drafts.items()}
+    (root / _PARTIAL).unlink(missing_ok=True)
+    needed_bytes, free_bytes = sum(size for _, size in heads.values()), shutil.disk_usage(root).free
     if needed_bytes > free_bytes:
         raise disk.DiskError(
             f"model '{model.name}' is in Ollama's own layout and needs a copy of {format_size(needed_bytes)}, "
             f"but the cache folder has {format_size(free_bytes)} free; {_REMEDY}"
         )
     log.info("Adapting %s from Ollama's layout, once: %s in the cache folder.", model.name, format_size(needed_bytes))
+    made = {}
     try:
-        for path, draft in drafts.items():
-            writing.write(draft, heads[path][0], model.weights, folder / _PARTIAL)
-            disk.publish(folder / _PARTIAL, path)
+        for part, draft in drafts.items():
+            writing.write(draft, heads[part][0], model.shards, root / _PARTIAL)
+            made[part] = _publish(root / _PARTIAL, paths[part], keep)
     finally:
-        (folder / _PARTIAL).unlink(missing_ok=True)
+        (root / _PARTIAL).unlink(missing_ok=True)
+    return made
+
+
+def _publish(written: Path, path: Path, keep: Keep) -> Path:
+    kept = keep(written, _full_name(path))
+    if kept == written:
+        disk.publish(written, path)
+        return path
+    with suppress(FileNotFoundError):  # the model is being removed, and the link is all that is needed
+        disk.publish(written, path)
+    return kept
+
+
+def _full_name(path: Path) -> str:
+    return f"{path.parent.name}-{path.name}"
 
 
 @contextmanager
@@ -82,7 +129,7 @@ def _explained(model: StoredModel) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise disk.DiskError(f"cannot write a copy of model '{model.name}': {error.strerror}; {_REMEDY}") from error
+        raise disk.failure(f"write a copy of model '{model.name}'", error, _REMEDY) from error
     except (LookupError, TypeError, ValueError, ZeroDivisionError, struct.error) as error:
         log.warning("The layout of %s is not as its rule expects: %r.", model.name, error)
         raise rules.refusal(model.name, model.header.architecture) from error

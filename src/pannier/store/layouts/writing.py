@@ -3,10 +3,12 @@
 import os
 import struct
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from pannier.store import shards
 from pannier.store.ggml import ValueType
 from pannier.store.header import Field, ReadRange, Tensor, aligned
 from pannier.store.layouts.draft import Draft, Value
@@ -45,16 +47,29 @@ def encode(draft: Draft, read: ReadRange) -> tuple[bytes, int]:
     return padded, len(padded) + offset
 
 
-def write(draft: Draft, head: bytes, source_path: Path, target: Path) -> None:
-    start = draft.source.data_offset
-    with source_path.open("rb") as source, target.open("wb") as out:
+def write(draft: Draft, head: bytes, source_paths: Sequence[Path], target: Path) -> None:
+    """The source is one file, or the shards of a split one."""
+    sizes = [path.stat().st_size for path in source_paths]
+
+    def opened(tensor: Tensor) -> BinaryIO:
+        index, start = shards.locate(sizes, draft.source.data_offset + tensor.offset)
+        file = source_paths[index].open("rb")
+        file.seek(start)
+        return file
+
+    def read(tensor: Tensor) -> bytes:
+        with opened(tensor) as source:
+            return source.read(tensor.size)
+
+    with target.open("wb") as out:
         out.write(head)
         for piece in draft.tensors.values():
             if piece.rework:
-                out.write(piece.rework([_read(source, start + part.offset, part.size) for part in piece.sources]))
+                out.write(piece.rework([read(part) for part in piece.sources]))
             else:
                 for part in piece.sources:
-                    _copy(source, start + part.offset, part.size, out)
+                    with opened(part) as source:
+                        _copy(source, source.tell(), part.size, out)
             out.write(bytes(-piece.size % draft.source.alignment))
 
 

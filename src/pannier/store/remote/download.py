@@ -19,7 +19,7 @@ import msgspec
 from filelock import Timeout
 
 from pannier.errors import PannierError
-from pannier.store import disk
+from pannier.store import disk, staging
 from pannier.store.blobs import Blobs, hash_file
 from pannier.store.progress import INTERVAL_S, Progress, Report
 from pannier.store.remote.web import Site, TransientError, refusal
@@ -84,7 +84,7 @@ class _Part(msgspec.Struct, array_like=True):
 def claimed(blobs: Blobs, key: str, remotes: Sequence[Remote], report: Report) -> Iterator[Path]:
     """The staging folder of a download, kept if the work fails. While another pull has it, report its progress."""
     folder = folder_for(blobs, key)
-    lock = blobs.lock(folder)
+    lock = staging.lock(folder)
     while True:
         try:
             lock.acquire(timeout=4 * INTERVAL_S)
@@ -96,13 +96,13 @@ def claimed(blobs: Blobs, key: str, remotes: Sequence[Remote], report: Report) -
     try:
         folder.mkdir(exist_ok=True)
         yield folder
-        blobs.discard(folder)
+        staging.discard(folder)
     finally:
         lock.release()
 
 
 def folder_for(blobs: Blobs, key: str) -> Path:
-    return blobs.staging / f"pull-{key}"
+    return blobs.staging / (staging.DOWNLOAD + key)
 
 
 def missing_bytes(remote: Remote, folder: Path) -> int:
