@@ -28,7 +28,7 @@ def _variable(name: str, parse: Callable[[str], object], default: str, meaning: 
     return {"variable": Variable(name, parse, default, meaning)}
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     """Windows' `set` and Docker's env files keep the quotes around a value."""
     return text.strip("\"'").strip() if text.startswith(('"', "'")) else text
 
@@ -47,7 +47,7 @@ class FromEnvironment:
         """Read the settings. An empty variable counts as unset; a bad one raises SettingError with its name."""
         values = {}
         for name, variable in cls.variables().items():
-            if text := _unquoted(env.get(variable.name, "").strip()):
+            if text := unquoted(env.get(variable.name, "").strip()):
                 try:
                     values[name] = variable.parse(text)
                 except (ValueError, OSError) as error:

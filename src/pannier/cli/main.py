@@ -24,6 +24,7 @@ _COMMANDS = {
     "rm": "manage:rm",
     "plan": "plan:plan",
     "worker": "worker:worker",
+    "service": "service:service",
     "doctor": "doctor:doctor",
     "completion": "completion:completion",
     "help": "main:show_help",

@@ -1,0 +1,1 @@
+"""Starting the server at login, with the service manager of each system."""
