@@ -85,7 +85,7 @@ def test_which_routes_need_which_key():
         return {route.path for route in ROUTES if status(access(**KEYS).authorize, route.path, headers) == wanted}
 
     assert paths({}, 200) == {"/", "/api/version", "/ui", "/ui/page.css", "/ui/page.js"}
-    managing = {f"/api/{name}" for name in ("pull", "push", "create", "copy", "delete", "blobs/{digest}")}
+    managing = {f"/api/{name}" for name in ("pull", "push", "create", "copy", "delete", "prune", "blobs/{digest}")}
     assert paths({"x-api-key": "ann"}, 403) == managing
 
 

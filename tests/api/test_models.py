@@ -1,16 +1,20 @@
 """The routes that manage models, on the real server."""
 
 import json
+import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import ollama
 import psutil
 import pytest
 
+from pannier.store.header import read_header
 from pannier.store.store import Store
-from tests.support import tiny
-from tests.support.ggufs import assert_sound, small
+from tests.support import scripted, stores, tiny
+from tests.support.command import pannier
+from tests.support.ggufs import assert_sound, small, split
 from tests.support.registry import Hub, Registry, digest_of
 from tests.support.server import Server, wait_until
 
@@ -137,6 +141,71 @@ def test_create_pulls_a_parent_that_is_absent(server, client, hub, tmp_path):
     client.create("child", from_=name)
 
     assert client.show("child").details.parent_model == f"{name}:latest"
+
+
+def test_split_model_of_a_new_ollama_is_shown_and_answers(server, client, tmp_path):
+    store, whole = store_of(server), scripted.write(tmp_path, ["Split", " works"])
+    stores.pulled(store, "split/latest", stores.manifest(store, *split(whole, 5)))
+
+    shown = client.show("split").modelinfo
+
+    assert shown["general.parameter_count"] == read_header(whole).parameter_count
+    assert client.generate(store.get("split").digest[:12], "Hi").response == "Split works"
+    client.delete("split")
+
+
+def test_commands_say_why_blobs_were_kept_and_prune_removes_them_later(server, tmp_path):
+    for seed, name in enumerate(("kept-a", "kept-b", "kept-c")):
+        server.add(name, small(tmp_path / f"{name}.gguf", seed=20 + seed))
+    store, future = store_of(server), server.folder / "models/manifests-v3"
+    blobs = [store.get(name).weights for name in ("kept-a", "kept-b", "kept-c")]
+    for blob in blobs:
+        os.utime(blob, (0, 0))
+    (tmp_path / "Modelfile").write_text(f"FROM {small(tmp_path / 'new.gguf', seed=23)}")
+    future.mkdir()
+
+    for command in (("create", "kept-a", "-f", f"{tmp_path}/Modelfile"), ("cp", "kept-a", "kept-b"), ("rm", "kept-c")):
+        assert "because Pannier does not know what 'manifests-v3' is" in pannier(server.env, *command).stderr
+    assert "kept: Pannier does not know" in pannier(server.env, "prune", "--yes").stdout
+    future.rmdir()
+    assert "can be removed with: pannier prune --yes" in pannier(server.env, "prune").stdout
+    assert all(blob.exists() for blob in blobs)
+    pannier(server.env, "prune", "--yes")
+    assert not any(blob.exists() for blob in blobs)
+
+
+def test_prune_leaves_the_blobs_of_a_pull_that_has_not_named_them_yet(server, client):
+    first, store = random.Random(1).randbytes(2000), store_of(server)
+    blob = store.blobs.path(stores.blob(store, first)["digest"])
+    os.utime(blob, (0, 0))
+    with Registry() as registry, ThreadPoolExecutor() as pool:
+        name = registry.add("me/slow:v1", projector=first, model=WEIGHTS)
+        registry.faults = ["stall"]
+        pulled = pool.submit(client.pull, name, insecure=True)
+        assert registry.stalled.wait(60)
+
+        unused = server.http.post("/api/prune", json={"remove": True}).json()["unused"]
+        registry.resume.set()
+
+        assert "is running" in next(each["kept"] for each in unused if each["name"] == blob.name)
+        assert pulled.result().status == "success"
+    client.delete(name)
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")
+def test_server_without_a_free_descriptor_says_so(server, tmp_path):
+    server.add("unread", small(tmp_path / "a.gguf", seed=30))  # its connection stays open
+    process = psutil.Process(server.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    server.http.get("/api/tags")
+
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        replies = [server.http.get("/api/tags"), server.http.post("/api/show", json={"model": "UNREAD"})]
+    finally:
+        process.rlimit(psutil.RLIMIT_NOFILE, limits)
+
+    assert [(reply.status_code, "Too many open files" in reply.text) for reply in replies] == [(503, True)] * 2
 
 
 def job_of(server):

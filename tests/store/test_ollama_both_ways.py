@@ -1,11 +1,13 @@
 """One store and one registry, with the real `ollama` program on the other side."""
 
+import os
+
 import pytest
 
 from pannier.store.remote import pulling, pushing
 from pannier.store.remote.web import Policy
 from pannier.store.store import Store
-from tests.support import ollama, scripted
+from tests.support import ollama, scripted, stores
 from tests.support.ggufs import assert_sound, make, small
 from tests.support.registry import Registry, Storage
 from tests.support.server import Server
@@ -100,3 +102,27 @@ def test_each_pulls_what_the_other_pushed(real, shared, store, tmp_path):
     assert store.get(theirs.name).manifest == theirs.manifest
     assert_sound(store)
     assert_sound(shared)
+
+
+def test_older_ollama_serves_keeps_replaces_and_removes_a_list_that_pannier_pulled(store, weights, tmp_path):
+    texts = {"template": FIELDS["template"].encode(), "system": b"Be a pirate.", "params": b'{"temperature":0}'}
+    with Registry() as registry:
+        name = registry.add_list("me/a:v1", mlx={"tensor": b"1"}, llamacpp={"model": weights.read_bytes(), **texts})
+        pulling.pull(store, name, Policy(insecure=True), lambda progress: None)
+    for other in ("b", "c"):
+        store.copy(name, other)
+    store.delete(name)
+    blobs = stores.blob_names(store)
+    for blob in (*blobs, store.blobs.path(stores.blob(store, b"orphan")["digest"])):
+        os.utime(store.blobs.folder / blob, (0, 0))
+
+    with ollama.serving(tmp_path) as real:
+        assert stores.blob_names(store) == blobs  # it has pruned the orphan and nothing else
+        assert real("run", "b", "Hi").startswith("Aye")
+        store.delete("c")
+        (tmp_path / "Modelfile").write_text(f"FROM {weights}\nSYSTEM Replaced.")
+        real("create", "b", cwd=tmp_path)
+        assert store.get("b").system == "Replaced."
+        real("rm", "b")
+
+    assert store.models() == []

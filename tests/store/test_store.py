@@ -13,15 +13,12 @@ from pannier.store.disk import DiskError
 from pannier.store.model import DamagedError
 from pannier.store.store import Store
 from tests.support.ggufs import assert_sound, make, small
+from tests.support.stores import blob_names
 
 
 @pytest.fixture
 def weights(tmp_path):
     return small(tmp_path / "a.gguf")
-
-
-def blob_names(store):
-    return {path.name for path in store.blobs.folder.glob("sha256-*")}
 
 
 def test_case_is_kept_on_disk_and_ignored_in_lookups(store, weights):
@@ -116,9 +113,9 @@ def test_blobs_are_freed_only_if_the_whole_store_is_understood(store, weights, s
     (store.root / stray).parent.mkdir(exist_ok=True)
     (store.root / stray).touch()
 
-    store.delete("a")
+    notice = store.delete("a")
 
-    assert model.weights.exists() == is_kept
+    assert model.weights.exists() == (stray.partition("/")[0] in notice) == is_kept
 
 
 def test_tidy_removes_only_what_pannier_left_half_written(store, weights):

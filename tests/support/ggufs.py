@@ -17,6 +17,24 @@ def small(path, seed=0, architecture="llama", *, tokens=3, split=0):
     writer.add_token_list([f"t{n}" for n in range(tokens)])
     for n in range(5):
         writer.add_tensor(f"blk.0.w{n}.weight", np.random.default_rng([seed, n]).random((3, 101 + n), np.float32))
+    return _written(writer, path, split)
+
+
+def split(path, tensors_per_shard):
+    """Write the shards of a GGUF beside it, and return their paths."""
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(
+        path, reader.fields["general.architecture"].contents(), split_max_tensors=tensors_per_shard
+    )
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    return _written(writer, path, split=True)
+
+
+def _written(writer, path, split):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
-from pannier.store.manifest import CONFIG_TYPE, LAYER_PREFIX, MANIFEST_TYPE
+from pannier.store.manifest import CONFIG_TYPE, LAYER_PREFIX, LIST_TYPE, MANIFEST_TYPE
 
 
 def digest_of(data):
@@ -138,7 +138,7 @@ class Registry(Host):
         self.manifests, self.blobs, self.elsewhere, self.moved_to, self._uploads = {}, {}, {}, None, []
 
     def add(self, name, **layers):
-        """Publish `namespace/model:tag` with the given bytes as layers, and return the name to pull."""
+        """Publish `namespace/model:tag` with the given bytes, or lists of them, as layers. Returns the name to pull."""
 
         def entry(media_type, data):
             self.blobs[digest_of(data)] = data
@@ -148,9 +148,23 @@ class Registry(Host):
             "schemaVersion": 2,
             "mediaType": MANIFEST_TYPE,
             "config": entry(CONFIG_TYPE, b'{"model_format":"gguf","model_family":"llama","rootfs":{}}'),
-            "layers": [entry(LAYER_PREFIX + kind, data) for kind, data in layers.items()],
+            "layers": [
+                entry(LAYER_PREFIX + kind, data)
+                for kind, given in layers.items()
+                for data in (given if isinstance(given, list) else [given])
+            ],
         }
         self.manifests[name] = json.dumps(manifest, indent=1).encode()
+        return f"{self.address}/{name}"
+
+    def add_list(self, name, **runners):
+        """Publish a list with a child for each runner, given as the layers that `add` takes."""
+        children = []
+        for runner, layers in runners.items():
+            self.add(name, **layers)
+            self.blobs[digest := digest_of(self.manifests[name])] = self.manifests[name]
+            children.append({"mediaType": MANIFEST_TYPE, "digest": digest, "runner": runner})
+        self.manifests[name] = json.dumps({"schemaVersion": 2, "mediaType": LIST_TYPE, "manifests": children}).encode()
         return f"{self.address}/{name}"
 
     def answer(self, request):

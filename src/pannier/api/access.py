@@ -14,7 +14,7 @@ _APP_ORIGINS = ("app://*", "file://*", "tauri://*", "vscode-webview://*", "vscod
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
 
 _PUBLIC_PATHS = frozenset(("/", "/api/version", "/ui", "/ui/page.css", "/ui/page.js"))
-_MANAGING_PREFIXES = ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete", "/api/blobs")
+_MANAGING_PREFIXES = ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete", "/api/prune", "/api/blobs")
 
 
 def check_binding(settings: Settings) -> None:

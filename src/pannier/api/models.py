@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, BinaryIO
 from weakref import WeakKeyDictionary
@@ -16,9 +15,9 @@ from starlette.routing import Route
 from pannier.api.http import backend, encode, is_local, json_reply, progress_reply, read
 from pannier.chat.capabilities import capabilities, shown_template
 from pannier.chat.templates.choosing import go_template
-from pannier.errors import InvalidRequestError, NotFoundError, PannierError
+from pannier.errors import BusyError, InvalidRequestError, NotFoundError, PannierError
 from pannier.settings import Settings
-from pannier.store import disk, jobs, showing
+from pannier.store import disk, jobs, pruning, showing
 from pannier.store.creating import Creation
 from pannier.store.manifest import digest_hex
 from pannier.store.model import StoredModel
@@ -53,6 +52,10 @@ class CopyBody(Struct):
     destination: str = ""
 
 
+class PruneBody(Struct):
+    remove: bool = False
+
+
 async def tags(request: Request) -> Response:
     parts = backend(request)
     rows = await asyncio.to_thread(lambda: [_row(model, parts.settings) for model in parts.store.models()])
@@ -65,13 +68,16 @@ def _row(model: StoredModel, settings: Settings) -> msgspec.Raw:
     row = {"name": model.name, "model": model.name, "modified_at": _modified_at(model), "size": model.size}
     row |= {"digest": model.digest, "details": {}}
     # A model that is damaged or cannot run is still listed, so that it can be found and removed.
-    with suppress(PannierError):
+    try:
         row["details"] = details = model.details()
         for key in ("context_length", "embedding_length"):
             if isinstance(value := getattr(model.config, key) or model.header.of_architecture(key), int):
                 details[key] = value
         row["capabilities"] = capabilities(model, settings)
         _rows[model] = msgspec.Raw(encode(row))
+    except PannierError as error:
+        if isinstance(error, BusyError) and isinstance(error.__cause__, OSError) and disk.is_passing(error.__cause__):
+            raise  # or a client would take the model for one without capabilities
     return msgspec.Raw(encode(row))
 
 
@@ -112,26 +118,33 @@ def _describe(model: StoredModel, asked: ShowBody, settings: Settings, with_path
 
 async def copy(request: Request) -> Response:
     asked = await read(request, CopyBody)
-    await asyncio.to_thread(backend(request).store.copy, asked.source, asked.destination)
-    return Response()
+    return _done(await asyncio.to_thread(backend(request).store.copy, asked.source, asked.destination))
 
 
 async def delete(request: Request) -> Response:
     asked = await read(request, NamedBody)
-    await asyncio.to_thread(backend(request).store.delete, asked.model)
-    return Response()
+    return _done(await asyncio.to_thread(backend(request).store.delete, asked.model))
+
+
+def _done(notice: str) -> Response:
+    return json_reply({"status": notice}) if notice else Response()
+
+
+async def prune(request: Request) -> Response:
+    asked = await read(request, PruneBody)
+    return json_reply({"unused": await asyncio.to_thread(pruning.prune, backend(request).store, remove=asked.remove)})
 
 
 async def has_blob(request: Request) -> Response:
     digest = request.path_params["digest"]
-    if not backend(request).store.blobs.path(digest).is_file():
+    if backend(request).store.blobs.size(digest) is None:
         raise NotFoundError(f"blob {digest} not found")
     return Response()
 
 
 async def add_blob(request: Request) -> Response:
     blobs, expected = backend(request).store.blobs, digest_hex(request.path_params["digest"])
-    if blobs.path(request.path_params["digest"]).is_file():
+    if blobs.size(request.path_params["digest"]) is not None:
         return Response()
     with blobs.scratch() as folder:
         disk.require_space(folder, int(request.headers.get("content-length", 0)))
@@ -190,6 +203,7 @@ routes = [
     Route("/api/show", show, methods=["POST"]),
     Route("/api/copy", copy, methods=["POST"]),
     Route("/api/delete", delete, methods=["DELETE"]),
+    Route("/api/prune", prune, methods=["POST"]),
     Route("/api/blobs/{digest}", has_blob, methods=["HEAD"]),
     Route("/api/blobs/{digest}", add_blob, methods=["POST"]),
     Route("/api/create", create, methods=["POST"]),

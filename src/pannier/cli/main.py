@@ -22,6 +22,7 @@ _COMMANDS = {
     "stop": "manage:stop",
     "cp": "manage:cp",
     "rm": "manage:rm",
+    "prune": "prune:prune",
     "plan": "plan:plan",
     "worker": "worker:worker",
     "service": "service:service",

@@ -4,10 +4,11 @@ from contextlib import suppress
 
 import click
 
-from pannier.cli.client import Client
+from pannier.cli.client import Client, Json
 from pannier.cli.command import Command, insecure_option, model_argument
 from pannier.cli.connect import connect
 from pannier.cli.display.progress import follow
+from pannier.cli.display.terminal import note, printable
 from pannier.errors import PannierError
 
 
@@ -36,7 +37,7 @@ def push(model: str, insecure: bool) -> None:
 def cp(source: str, destination: str) -> None:
     """Give a model a second name."""
     with connect() as client:
-        client.call("POST", "/api/copy", {"source": source, "destination": destination})
+        _tell(client.call("POST", "/api/copy", {"source": source, "destination": destination}))
         print(f"copied '{source}' to '{destination}'")
 
 
@@ -48,7 +49,7 @@ def rm(models: tuple[str, ...]) -> None:
         for model in models:
             with suppress(PannierError):  # a damaged model cannot be unloaded, and must still be deleted
                 _unload(client, model)
-            client.call("DELETE", "/api/delete", {"model": model})
+            _tell(client.call("DELETE", "/api/delete", {"model": model}))
             print(f"deleted '{model}'")
 
 
@@ -62,6 +63,11 @@ def stop(model: str) -> None:
 
 def download(client: Client, model: str, insecure: bool) -> None:
     follow(client.stream("/api/pull", {"model": model, "insecure": insecure}))
+
+
+def _tell(reply: Json) -> None:
+    if status := reply.get("status"):
+        note(printable(status))
 
 
 def _unload(client: Client, model: str) -> None:

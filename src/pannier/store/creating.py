@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,12 +10,13 @@ from msgspec import Struct, structs
 
 from pannier import options
 from pannier.errors import InvalidRequestError
+from pannier.store import shards
 from pannier.store.blobs import Blobs
 from pannier.store.header import Header, read_header
 from pannier.store.manifest import CONFIG_TYPE, LAYER_PREFIX, Config, Layer, Manifest, digest_hex
 from pannier.store.model import MAX_TEXT_LAYER_BYTES, StoredModel
 from pannier.store.names import Name, parse_name
-from pannier.store.progress import Progress, Report
+from pannier.store.progress import Progress, Report, tell
 from pannier.store.quantizing import quantization_named
 from pannier.store.store import Store
 from pannier.store.weights import File, Intake
@@ -104,7 +106,7 @@ def finish(
     config = structs.replace(_config(store.blobs, layers, creation, parent), source=source)
     manifest = Manifest(config=store.blobs.add_bytes(msgspec.json.encode(config), CONFIG_TYPE), layers=tuple(layers))
     report(Progress("writing manifest"))
-    store.put(name, msgspec.json.encode(manifest))
+    tell(report, store.put(name, msgspec.json.encode(manifest)))
 
 
 def _weights(creation: Creation, parent: StoredModel | None, intake: Intake) -> list[Layer]:
@@ -113,19 +115,22 @@ def _weights(creation: Creation, parent: StoredModel | None, intake: Intake) -> 
     layers = [structs.replace(each, origin=parent.name) for each in parent.manifest.layers or ()] if parent else []
     if creation.files:
         layers = _with(layers, intake.layers(_uploaded(creation.files, intake.blobs), quantization))
-    weights = [layer for layer in layers if layer.kind == "model"]
-    if not weights:
+    paths = _weight_paths(intake.blobs, layers)
+    if not paths:
         raise InvalidRequestError("there are no weights here, only a projector or an adapter; add the model's GGUF")
-    file = File(intake.blobs.path(weights[-1].digest), weights[-1].digest)
-    header = read_header(file.path)
+    header = shards.read(paths)
     if quantization and header.file_type != quantization:
-        layers = _with(layers, [intake.layer(file, "model", quantization)])
+        layers = _with(layers, [intake.quantized(paths, quantization)])
     if creation.adapters:
         layers = _with(layers, intake.adapters(_uploaded(creation.adapters, intake.blobs), header))
     if creation.draft_files:
         drafts = intake.layers(_uploaded(creation.draft_files, intake.blobs), _quantization(creation.draft_quantize))
         layers = _with(layers, [structs.replace(drafts[0], media_type=LAYER_PREFIX + "draft")])
     return layers
+
+
+def _weight_paths(blobs: Blobs, layers: list[Layer]) -> tuple[Path, ...]:
+    return shards.of_model([blobs.path(layer.digest) for layer in layers if layer.kind == "model"])
 
 
 def _quantization(text: str) -> str | None:
@@ -136,7 +141,7 @@ def _uploaded(digests: Mapping[str, str], blobs: Blobs) -> dict[str, File]:
     files = {}
     for name, given in digests.items():
         digest, path = f"sha256:{digest_hex(given)}", blobs.path(given)
-        if not path.exists():
+        if blobs.size(digest) is None:
             raise InvalidRequestError(f"{name} was not uploaded; POST it to /api/blobs/{digest} first")
         if not blobs.is_intact(digest):
             path.unlink()  # or the client would again be told that it need not send the file
@@ -170,7 +175,10 @@ def _config(blobs: Blobs, layers: list[Layer], creation: Creation, parent: Store
     config = parent.config if parent else Config()
     ggufs = [layer for layer in layers if layer.kind in ("model", "projector")]
     if not all(layer.origin for layer in ggufs):
-        config = _described(config, [read_header(blobs.path(layer.digest)) for layer in ggufs])
+        projectors = [read_header(blobs.path(layer.digest)) for layer in ggufs if layer.kind == "projector"]
+        config = _described(config, [shards.read(_weight_paths(blobs, layers)), *projectors])
+    if creation.draft_files:
+        config = structs.replace(config, draft=None)
     chosen = {"renderer": creation.renderer, "parser": creation.parser, "requires": creation.requires.lstrip("v")}
     chosen |= structs.asdict(creation.info)
     return structs.replace(config, **{key: value for key, value in chosen.items() if value})

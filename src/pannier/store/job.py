@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import msgspec
@@ -35,13 +36,15 @@ def main() -> None:
 
 def _work(order: Order, report: Report) -> None:
     store = Store(Path(order.root), Path(order.cache_dir), keep_unused=order.keep_unused)
-    match order.job:
-        case Create(creation):
-            if creation.parent and not _has(store, creation.parent):
-                _transfer(Pull(creation.parent), store, order, report)
-            create(store, creation, report)
-        case job:
-            _transfer(job, store, order, report)
+    # The locked folder tells `prune` that blobs which no manifest names yet are about to be. A push writes nothing.
+    with nullcontext() if isinstance(order.job, Push) else store.blobs.scratch():
+        match order.job:
+            case Create(creation):
+                if creation.parent and not _has(store, creation.parent):
+                    _transfer(Pull(creation.parent), store, order, report)
+                create(store, creation, report)
+            case job:
+                _transfer(job, store, order, report)
 
 
 def _transfer(job: Pull | Push, store: Store, order: Order, report: Report) -> None:

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from pannier import errors
 from pannier.settings import Settings
+from pannier.store import disk
 from pannier.store.creating import Creation
 from pannier.store.progress import Progress
 from pannier.store.store import Store
@@ -59,11 +60,7 @@ async def run(job: Pull | Push | Create, store: Store, settings: Settings) -> As
     """Closing the generator ends the job."""
     order = Order(job, str(store.root), str(store.cache_dir), settings.no_prune, settings.allowed_registries)
     async with _turns:
-        pipe = asyncio.subprocess.PIPE
-        child = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", "pannier.store.job", stdin=pipe, stdout=pipe, limit=1 << 24,
-            start_new_session=True,  # Ctrl+C is for the server, which lets jobs finish while it drains
-        )  # fmt: skip
+        child = await _start()
         assert child.stdin and child.stdout
         try:
             child.stdin.write(msgspec.json.encode(order) + b"\n")
@@ -81,3 +78,14 @@ async def run(job: Pull | Push | Create, store: Store, settings: Settings) -> As
             await child.wait()
             await asyncio.to_thread(store.blobs.sweep)
     yield Progress("success")
+
+
+async def _start() -> asyncio.subprocess.Process:
+    pipe = asyncio.subprocess.PIPE
+    try:
+        return await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", "pannier.store.job", stdin=pipe, stdout=pipe, limit=1 << 24,
+            start_new_session=True,  # Ctrl+C is for the server, which lets jobs finish while it drains
+        )  # fmt: skip
+    except OSError as error:
+        raise disk.failure("start a process for this job", error, "check Pannier's installation") from error

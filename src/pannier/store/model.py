@@ -13,7 +13,7 @@ import msgspec
 from pannier.errors import BusyError, InvalidRequestError, NotFoundError, PannierError
 from pannier.store import disk, lists, shards
 from pannier.store.blobs import Blobs
-from pannier.store.header import Header, HeaderError, read_header
+from pannier.store.header import Header, HeaderError
 from pannier.store.manifest import Config, Layer, digest_hex, parse_manifest
 from pannier.store.names import Name
 from pannier.store.trees import Entry, entry_at
@@ -66,10 +66,10 @@ class StoredModel:
 
     @cached_property
     def shards(self) -> tuple[Path, ...]:
-        """The files of the weights: one, unless the GGUF is split. Of several whole GGUFs the last counts."""
+        """The files of the weights: one, unless the GGUF is split."""
         if paths := self.paths("model"):
             with self.reading("its weights"):
-                return paths if len(paths) == 1 or shards.is_shard(read_header(paths[0])) else paths[-1:]
+                return shards.of_model(paths)
         what = "is hosted by a service" if self.config.remote_host else "has no GGUF weights"
         raise InvalidRequestError(f"model '{self.name}' {what}, so it cannot run here; pull a GGUF version of it")
 
@@ -192,4 +192,4 @@ class StoredModel:
 
 @lru_cache(maxsize=16)
 def _remembered_header(paths: tuple[Path, ...], stamps: tuple[tuple[int, int], ...]) -> Header:
-    return shards.joined([read_header(path) for path in paths])
+    return shards.read(paths)

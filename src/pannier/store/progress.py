@@ -34,3 +34,9 @@ class Meter:
             if completed == total or time.monotonic() >= self._next_s:
                 self._next_s = time.monotonic() + INTERVAL_S
                 self._report(Progress(self._status, self._digest, total, completed))
+
+
+def tell(report: Report, notice: str) -> None:
+    """Pass on what the store has to say after a change, if anything."""
+    if notice:
+        report(Progress(notice))

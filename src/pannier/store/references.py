@@ -38,6 +38,7 @@ class _Part(msgspec.Struct, rename="camel"):
 class References:
     needed: set[str] = field(default_factory=set)  # the digits of digests
     named_manifests: set[str] = field(default_factory=set)  # those that more than their own shadow name leads to
+    has_tree: bool = False
     doubts: list[str] = field(default_factory=list)  # why other blobs may be needed too
 
 
@@ -46,6 +47,7 @@ def survey(root: Path, cache_dir: Path) -> References:
     found = References()
     for entry in _listed(root, root, found):
         if entry.name in (OLD, NEW):
+            found.has_tree = True
             for path in _manifest_files(entry, _NAME_DEPTH, root, found):
                 try:
                     needed = blobs_of(path, root / "blobs")

@@ -2,12 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from pannier.store.header import Header, HeaderError
+from pannier.store.header import Header, HeaderError, read_header
 
 
 def is_shard(header: Header) -> bool:
     return header.metadata.get("split.count", 0) not in (0, 1)
+
+
+def of_model(paths: Sequence[Path]) -> tuple[Path, ...]:
+    """Which of a manifest's model layers are its weights: all of a split GGUF, or the last of several whole ones."""
+    return tuple(paths if len(paths) < 2 or is_shard(read_header(paths[0])) else paths[-1:])
+
+
+def read(paths: Sequence[Path]) -> Header:
+    return joined([read_header(path) for path in paths])
 
 
 def joined(headers: Sequence[Header]) -> Header:

@@ -48,11 +48,12 @@ def folders(parent: Path) -> list[Path]:
 
 def sweep(parent: Path) -> None:
     """Remove what dead processes left, but for downloads that are young enough to be resumed."""
-    for folder in folders(parent):
-        with suppress(OSError), lock(folder).acquire(blocking=False):  # filelock's Timeout is an OSError
-            has_download = folder.name.startswith(DOWNLOAD) and any(folder.glob("*"))
-            if not has_download or time.time() - folder.stat().st_mtime > RESUMABLE_S:
-                discard(folder)
+    with suppress(OSError):
+        for folder in folders(parent):
+            with suppress(OSError), lock(folder).acquire(blocking=False):  # filelock's Timeout is an OSError
+                has_download = folder.name.startswith(DOWNLOAD) and any(folder.glob("*"))
+                if not has_download or time.time() - folder.stat().st_mtime > RESUMABLE_S:
+                    discard(folder)
 
 
 def _lock_path(folder: Path) -> Path:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,11 +53,8 @@ class Intake:
         return [self.layer(file, "adapter", None) for file in ggufs.values()]
 
     def layer(self, file: File, kind: str, quantization: str | None) -> Layer:
-        if quantization and kind == "model" and (header := read_header(file.path)).file_type != quantization:
-            target = self._new_folder() / "quantized.gguf"
-            meter = self._meter(f"quantizing {header.file_type} model to {quantization}")
-            quantize(file.path, header, target, quantization, meter)
-            file = File(target)
+        if quantization and kind == "model" and read_header(file.path).file_type != quantization:
+            return self.quantized([file.path], quantization)
         if file.digest and self._is_blob(file):
             self.report(Progress(f"using existing layer {file.digest}"))
             return Layer(LAYER_PREFIX + kind, file.digest, file.path.stat().st_size)
@@ -65,12 +62,28 @@ class Intake:
         self.report(Progress(f"creating new layer {layer.digest}"))
         return layer
 
+    def quantized(self, paths: Sequence[Path], quantization: str) -> Layer:
+        """One layer from a GGUF, or from the shards of a split one."""
+        header, source, target = shards.read(paths), paths[0], self._new_folder() / "quantized.gguf"
+        if len(paths) > 1:  # llama.cpp finds the other shards by their names
+            names = parts_of(f"model-00001-of-{len(paths):05}.gguf")
+            source = self._linked(dict(zip(names, map(File, paths), strict=True))) / names[0]
+        meter = self._meter(f"quantizing {header.file_type} model to {quantization}")
+        quantize(source, header, target, quantization, meter)
+        return self.layer(File(target), "model", None)
+
     def _whole_ggufs(self, files: Mapping[str, File]) -> dict[str, File]:
         headers = {name: _header(name, file) for name, file in files.items()}
         self.report(Progress("parsing GGUF"))
         whole = {name: file for name, file in files.items() if not shards.is_shard(headers[name])}
-        for first in sorted({parts_of(name)[0] for name in files if name not in whole}):
-            whole[first] = self._merge([files[name] for name in parts_of(first) if name in files])
+        splits: dict[str, list[str]] = {}
+        for name in sorted(files.keys() - whole.keys()):
+            # Blobs, which `show --modelfile` names, have no numbers in their names.
+            splits.setdefault(parts_of(name)[0] if len(parts_of(name)) > 1 else "", []).append(name)
+        for first, names in splits.items():
+            if not first:
+                names.sort(key=lambda name: str(headers[name].metadata.get("split.no")).zfill(5))
+            whole[names[0]] = self._merge([files[name] for name in names])
         return whole
 
     def _merge(self, parts: list[File]) -> File:

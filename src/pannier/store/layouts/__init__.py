@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pannier.planner.plan import Files
 from pannier.store.layouts import copies, rules, text
-from pannier.store.layouts.copies import Keep, forget, held_folder, sweep
+from pannier.store.layouts.copies import Keep, folders, forget, held_folder, sweep
 from pannier.store.model import StoredModel
 
-__all__ = ["forget", "held_folder", "runnable", "sweep"]
+__all__ = ["folders", "forget", "held_folder", "runnable", "sweep"]
 
 
 def runnable(model: StoredModel, cache_dir: Path, keep: Keep = lambda path, name: path) -> Files:

@@ -15,9 +15,9 @@ from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_token, hf_h
 
 from pannier.errors import InvalidRequestError, NotFoundError, PannierError
 from pannier.store.names import Name
+from pannier.store.remote import HUB_HOSTS
 from pannier.store.remote.choosing import TEXT_FILES, choose
 from pannier.store.remote.download import Remote
-from pannier.store.remote.pulling import HUB_HOSTS
 from pannier.store.remote.web import Policy, Site
 
 _SIGN_IN = "give the server a token that may read it: set HF_TOKEN, or run `hf auth login` as the server's user"

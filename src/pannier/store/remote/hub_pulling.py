@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from pannier.errors import InvalidRequestError
+from pannier.errors import InvalidRequestError, NotFoundError
 from pannier.store import disk
 from pannier.store.creating import Creation, finish
 from pannier.store.model import DamagedError
 from pannier.store.names import Name
-from pannier.store.progress import Progress, Report
+from pannier.store.progress import Progress, Report, tell
 from pannier.store.remote import download
 from pannier.store.remote.choosing import TEXT_FILES, import_type
 from pannier.store.remote.download import Remote
@@ -52,13 +52,13 @@ def _fingerprint(remotes: Mapping[str, Remote], quantization: str | None) -> str
 def _reuse(store: Store, name: Name, source: str, report: Report) -> bool:
     """Give the name to a sound model that was made from the same files, if there is one."""
     for model in store.models():
-        with suppress(DamagedError):
+        with suppress(DamagedError, NotFoundError):
             if model.config.source != source:
                 continue
             report(Progress("verifying sha256 digest"))
             if all(store.blobs.is_intact(layer.digest) for layer in model.manifest.blobs):
                 report(Progress("writing manifest"))
-                store.put(name, model.manifest_bytes)
+                tell(report, store.put(name, model.manifest_bytes))
                 return True
     return False
 

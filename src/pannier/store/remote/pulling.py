@@ -4,15 +4,13 @@ from contextlib import closing, suppress
 
 from pannier.errors import InvalidRequestError
 from pannier.store import disk
-from pannier.store.manifest import Layer, Manifest
+from pannier.store.manifest import MANIFEST_TYPE, Layer
 from pannier.store.names import Name, parse_name
-from pannier.store.progress import Progress, Report
-from pannier.store.remote import download
-from pannier.store.remote.registry import Registry
+from pannier.store.progress import Progress, Report, tell
+from pannier.store.remote import HUB_HOSTS, download
+from pannier.store.remote.registry import Published, Registry
 from pannier.store.remote.web import Policy
 from pannier.store.store import MissingBlobError, Store
-
-HUB_HOSTS = ("hf.co", "huggingface.co")
 
 
 def pull(store: Store, model: str, policy: Policy, report: Report) -> None:
@@ -23,10 +21,10 @@ def pull(store: Store, model: str, policy: Policy, report: Report) -> None:
         return hub_pulling.pull(store, name, policy, report)
     with closing(Registry(name, policy)) as registry:
         report(Progress("pulling manifest"))
-        manifest, data = registry.manifest()
+        published = registry.published()
         with suppress(MissingBlobError):  # a model that shared a blob was deleted meanwhile: fetch that too
-            return _pull_layers(store, registry, manifest, data, report)
-        return _pull_layers(store, registry, manifest, data, report)
+            return _pull_layers(store, registry, published, report)
+        return _pull_layers(store, registry, published, report)
 
 
 def remote_name(model: str, policy: Policy) -> Name:
@@ -35,8 +33,8 @@ def remote_name(model: str, policy: Policy) -> Name:
     return parse_name(model)
 
 
-def _pull_layers(store: Store, registry: Registry, manifest: Manifest, data: bytes, report: Report) -> None:
-    remotes = {layer: registry.blob(layer) for layer in manifest.blobs}
+def _pull_layers(store: Store, registry: Registry, published: Published, report: Report) -> None:
+    remotes = {layer: registry.blob(layer) for layer in published.manifest.blobs}
     absent = {remote for layer, remote in remotes.items() if not store.blobs.has(layer)}
     store.blobs.staging.mkdir(parents=True, exist_ok=True)
     needed = sum(download.missing_bytes(each, download.folder_for(store.blobs, each.key)) for each in absent)
@@ -45,7 +43,9 @@ def _pull_layers(store: Store, registry: Registry, manifest: Manifest, data: byt
         _pull_blob(store, layer, remote, report)
     report(Progress("verifying sha256 digest"))  # each was verified before it got its name; clients expect the line
     report(Progress("writing manifest"))
-    store.put(registry.name, data)
+    if published.child:
+        store.blobs.add_bytes(published.child, MANIFEST_TYPE)
+    tell(report, store.put(registry.name, published.document))
 
 
 def _pull_blob(store: Store, layer: Layer, remote: download.Remote, report: Report) -> None:

@@ -8,12 +8,14 @@ from contextlib import closing, suppress
 import httpx
 
 from pannier.errors import InvalidRequestError, PannierError
-from pannier.store.manifest import MANIFEST_TYPE, Layer
-from pannier.store.model import DamagedError
+from pannier.store import lists
+from pannier.store.manifest import LIST_TYPE, MANIFEST_TYPE, Layer
+from pannier.store.model import DamagedError, StoredModel
 from pannier.store.names import parse_name
 from pannier.store.progress import Meter, Progress, Report
+from pannier.store.remote import HUB_HOSTS
 from pannier.store.remote.download import MAX_CONNECTIONS
-from pannier.store.remote.pulling import HUB_HOSTS, remote_name
+from pannier.store.remote.pulling import remote_name
 from pannier.store.remote.registry import Registry
 from pannier.store.remote.web import Body, Policy, parse_url
 from pannier.store.store import Store
@@ -27,13 +29,28 @@ def push(store: Store, model: str, policy: Policy, report: Report) -> None:
         raise InvalidRequestError("Hugging Face takes no pushes; upload the GGUF with its own tool, `hf upload`")
     with closing(Registry(name, policy)) as registry:
         report(Progress("retrieving manifest"))
-        for layer in stored.manifest.blobs:
+        media_type, document, layers = _contents(stored, report)
+        for layer in layers:
             if not store.blobs.has(layer):
                 raise DamagedError(name, f"blob {layer.digest[:19]} is missing or has the wrong size")
             _Upload(registry, store, layer, report).run()
         report(Progress("pushing manifest"))
-        url, headers = f"{registry.base}/manifests/{name.tag}", {"Content-Type": MANIFEST_TYPE}
-        _ask(registry, "PUT", url, headers, lambda: stored.manifest_bytes)
+        url, headers = f"{registry.base}/manifests/{name.tag}", {"Content-Type": media_type}
+        _ask(registry, "PUT", url, headers, lambda: document)
+
+
+def _contents(model: StoredModel, report: Report) -> tuple[str, bytes, list[Layer]]:
+    """The media type and bytes of what the name will stand for, and the blobs that must be there before it."""
+    if model.list_bytes:
+        # Ollama pulls a child as a blob, so a list is of no use to it with one that is absent or inline.
+        if all(child in model.children and not child.inline for child in lists.children_of(model.list_bytes) or ()):
+            layers = [layer for child in model.children for layer in model.variant(child.digest).manifest.blobs]
+            layers += [
+                Layer(MANIFEST_TYPE, f"sha256:{each.digest}", len(data)) for each, data in model.children.items()
+            ]
+            return LIST_TYPE, model.list_bytes, list(dict.fromkeys(layers))
+        report(Progress(f"pushing only the {next(iter(model.children)).runner} variant of this model's list"))
+    return MANIFEST_TYPE, model.manifest_bytes, list(model.manifest.blobs)
 
 
 def _ask(

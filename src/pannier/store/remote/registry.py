@@ -6,12 +6,14 @@ import re
 import secrets
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 import httpx
 import msgspec
 
 from pannier.errors import InvalidRequestError, NotFoundError, PannierError
-from pannier.store.manifest import MANIFEST_TYPE, Layer, Manifest, digest_hex, parse_manifest
+from pannier.store import lists
+from pannier.store.manifest import LIST_TYPE, MANIFEST_TYPE, Layer, Manifest, digest_hex, parse_manifest
 from pannier.store.names import Name
 from pannier.store.remote.download import Remote
 from pannier.store.remote.identity import Identity
@@ -21,6 +23,12 @@ MAX_BLOB_BYTES = 1 << 42
 
 _MANIFEST_TRIES = 3  # a mistyped host or a missing network should be told at once
 _EMPTY_BODY = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
+
+
+class Published(NamedTuple):
+    manifest: Manifest
+    document: bytes  # as it was sent: that manifest, or a list
+    child: bytes | None  # that manifest, if it was chosen from a list
 
 
 class _Token(msgspec.Struct):
@@ -38,20 +46,20 @@ class Registry(Site):
         digest = f"sha256:{digest_hex(layer.digest)}"
         return Remote(self, f"{self.base}/blobs/{digest}", layer.size, digest)
 
-    def manifest(self) -> tuple[Manifest, bytes]:
-        """The manifest of a model that can run here, and its bytes as they were sent."""
-        data = replace(self.policy, tries=_MANIFEST_TRIES).retrying(self._manifest_bytes)
+    def published(self) -> Published:
+        """What the name stands for, if it is a model that can run here."""
+        data = self._document(f"manifests/{self.name.tag}", storage=False)
         try:
-            manifest = parse_manifest(data)
+            children = lists.children_of(data)
+            child = None if children is None else self._child(children)
+            manifest = parse_manifest(data if child is None else child)
         except msgspec.DecodeError as error:
             raise PannierError(f"pull model manifest: {self.url.host} sent no model's manifest") from error
         if not manifest.of_kind("model"):
-            raise InvalidRequestError(
-                f"'{self.name}' has no GGUF weights (it is hosted, or made for MLX); pull another tag of it"
-            )
+            raise self._no_weights()
         if max(layer.size for layer in manifest.blobs) > MAX_BLOB_BYTES:
             raise PannierError(f"pull model manifest: it lists a file over the limit of {MAX_BLOB_BYTES} bytes")
-        return manifest, data
+        return Published(manifest, data, child)
 
     def require_success(self, response: httpx.Response) -> None:
         if response.status_code in (401, 403):
@@ -86,9 +94,29 @@ class Registry(Site):
         self.authorization = f"Bearer {token}" if re.fullmatch(r"[!-~]+", token) else None
         return self.authorization is not None
 
-    def _manifest_bytes(self) -> bytes:
-        with self.request("GET", f"{self.base}/manifests/{self.name.tag}", {"Accept": MANIFEST_TYPE}) as response:
-            if response.status_code == 404:
-                raise NotFoundError("pull model manifest: file does not exist")  # clients match on these words
-            self.require_success(response)
-            return document(response)
+    def _child(self, children: list[lists.Child]) -> bytes:
+        if not children or (best := children[0]).runner not in lists.RUNNERS:
+            raise self._no_weights()
+        data = best.inline or self._document(f"blobs/sha256:{best.digest}", storage=True)
+        if hashlib.sha256(data).hexdigest() != best.digest:
+            raise PannierError(
+                f"pull model manifest: digest mismatch in the {best.runner} manifest; "
+                f"the file on {self.url.host} is damaged, or a proxy changes it"
+            )
+        return data
+
+    def _no_weights(self) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"'{self.name}' has no GGUF weights (it is hosted, or made for MLX); pull another tag of it"
+        )
+
+    def _document(self, path: str, *, storage: bool) -> bytes:
+        def attempt() -> bytes:
+            headers = {"Accept": f"{LIST_TYPE}, {MANIFEST_TYPE}"}
+            with self.request("GET", f"{self.base}/{path}", headers, storage=storage) as response:
+                if response.status_code == 404:
+                    raise NotFoundError("pull model manifest: file does not exist")  # clients match on these words
+                self.require_success(response)
+                return document(response)
+
+        return replace(self.policy, tries=_MANIFEST_TRIES).retrying(attempt)

@@ -7,13 +7,14 @@ from pathlib import Path
 from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files
 from pannier.settings import Settings
-from pannier.store import merging
+from pannier.store import merging, shards
 from pannier.store.header import MAX_HEADER_BYTES, parse_header, read_header, read_range
 from pannier.store.layouts import rules, writing
 from pannier.store.names import Name
+from pannier.store.remote import HUB_HOSTS
 from pannier.store.remote.choosing import TEXT_FILES, import_type, is_projector
 from pannier.store.remote.download import Remote
-from pannier.store.remote.pulling import HUB_HOSTS, remote_name
+from pannier.store.remote.pulling import remote_name
 from pannier.store.remote.registry import Registry
 from pannier.store.remote.web import Policy
 from pannier.store.sources import is_checkpoint
@@ -29,12 +30,16 @@ def stand_in(name: str, settings: Settings, folder: Path) -> Files:
 
 def _from_registry(name: Name, policy: Policy, folder: Path) -> Files:
     with closing(Registry(name, policy)) as registry:
-        manifest, _ = registry.manifest()
+        manifest = registry.published().manifest
         weights, projectors, adapters = (
-            [_hollow([registry.blob(layer)], folder) for layer in manifest.of_kind(kind)]
-            for kind in ("model", "projector", "adapter")
+            [registry.blob(layer) for layer in manifest.of_kind(kind)] for kind in ("model", "projector", "adapter")
         )
-    return Files(weights[-1], next(iter(projectors), None), tuple(adapters))
+        is_split = len(weights) > 1 and shards.is_shard(parse_header(weights[0].read, weights[0].size))
+        return Files(
+            _hollow(weights if is_split else weights[-1:], folder),
+            _hollow(projectors[:1], folder) if projectors else None,
+            tuple(_hollow([adapter], folder) for adapter in adapters),
+        )
 
 
 def _from_hub(name: Name, policy: Policy, folder: Path) -> Files:
