@@ -1,29 +1,27 @@
-"""Builds llama-server from the source that the bindings are pinned to, with their flags."""
+"""Builds llama-server from the pinned source, with the options of Pannier's own build."""
 
 import os
 import subprocess
 import sys
-import tarfile
-from importlib.metadata import version
 
 import platformdirs
 
-_OFF = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_APP", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL")
+from pannier import llama_build
+from pannier.cli.first_use import showing_steps
+from pannier.installer import building, source
+
+_OFF = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL")
 
 
 def llama_server():
-    pinned = version("llama-cpp-python")
-    home = platformdirs.user_cache_path("pannier-bench") / pinned
-    program = home / "build" / "bin" / "llama-server"
+    build = platformdirs.user_cache_path("pannier-bench") / llama_build.pin().tag
+    program = build / "bin" / "llama-server"
     if not program.exists():
-        pip = ["uv", "tool", "run", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", home]
-        _run(*pip, f"llama-cpp-python=={pinned}")
-        with tarfile.open(next(home.glob("*.tar.gz"))) as archive:
-            archive.extractall(home, filter="data")
-        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_RPC=ON", *(f"-D{name}=OFF" for name in _OFF)]
-        source = next(home.glob("*/vendor/llama.cpp"))
-        _run("cmake", "-S", source, "-B", home / "build", *flags, *os.environ.get("CMAKE_ARGS", "").split())
-        _run("cmake", "--build", home / "build", "--target", "llama-server", "-j", str(os.cpu_count()))
+        with showing_steps() as report:
+            tree = source.fetch(report)
+        options = building.options(None, os.environ.get("CMAKE_ARGS", ""))
+        _run("cmake", "-S", tree, "-B", build, *options, "-DLLAMA_BUILD_COMMON=ON", *(f"-D{name}=OFF" for name in _OFF))
+        _run("cmake", "--build", build, "--target", "llama-server", "-j", str(os.cpu_count()))
     return program
 
 

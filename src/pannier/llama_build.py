@@ -2,14 +2,13 @@
 
 import functools
 import hashlib
-import importlib.util
-import os
 import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
 from pannier.errors import PannierError
+from pannier.settings import EngineSettings
 
 # Where CMake puts libraries. An install has its loadable backends in bin, and the rest in lib.
 _LIBRARY_FOLDERS = ("", "bin", "bin/Release", "lib", "lib64")
@@ -37,14 +36,45 @@ def pin() -> Pin:
     return Pin(**tomllib.loads(Path(__file__).with_name("llama_pin.toml").read_text()))
 
 
+def data_folder() -> Path:
+    import platformdirs  # slow to import, and a child is told its engine
+
+    return EngineSettings.from_env().data_dir or platformdirs.user_data_path("pannier", appauthor=False)
+
+
+def engines_folder() -> Path:
+    return data_folder() / "engines"
+
+
+def selection_file() -> Path:
+    return engines_folder() / "selected"
+
+
+def selected() -> str | None:
+    """The name of the installed engine that is used unless PANNIER_ENGINE is set."""
+    try:
+        name = selection_file().read_text(errors="replace").strip()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return name if name and (engines_folder() / name).is_dir() else None
+
+
+def has_engine() -> bool:
+    return bool(EngineSettings.from_env().engine_dir or selected())
+
+
 def folder() -> Path:
     """The folder of the engine that this process uses."""
-    if named := os.environ.get("PANNIER_ENGINE"):
-        return Path(named).expanduser().absolute()
-    spec = importlib.util.find_spec("llama_cpp")
-    if spec is None or spec.origin is None:
-        raise NoEngineError("llama-cpp-python is not installed; install Pannier again")
-    return Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(spec.origin).parent / "lib")
+    if own := EngineSettings.from_env().engine_dir:
+        return own
+    if name := selected():
+        return engines_folder() / name
+    raise NoEngineError("this needs an engine, and none is installed; run `pannier engine install`")
+
+
+def installed_name() -> str | None:
+    """The name of the engine that this process uses, or None if it is the user's own build."""
+    return folder().name if folder().parent == engines_folder() else None
 
 
 def libraries() -> dict[str, Path]:
@@ -54,7 +84,7 @@ def libraries() -> dict[str, Path]:
 
 def backends() -> frozenset[str]:
     """ggml's backends, as it names their libraries: `cpu`, `rpc`, `cuda`, `hip`, `metal`, `vulkan`."""
-    return frozenset(name.split("-")[1] for name in libraries() if name.startswith("ggml-")) - {"base"}
+    return backends_in(folder())
 
 
 def fingerprint() -> str:
@@ -73,14 +103,20 @@ def libraries_in(build: Path) -> dict[str, Path]:
             if (match := _LIBRARY_NAME.fullmatch(path.name)) and path.is_file():
                 found.setdefault(match[1], path.absolute())
     if missing := [name for name in _REQUIRED if name not in found]:
-        raise NoEngineError(
-            f"{build} has no shared library {', '.join(missing)}; "
-            "set PANNIER_ENGINE to a build of llama.cpp with -DBUILD_SHARED_LIBS=ON, or unset it"
+        remedy = (
+            "run `pannier engine install`"
+            if build.is_relative_to(engines_folder())
+            else "set PANNIER_ENGINE to a build of llama.cpp with -DBUILD_SHARED_LIBS=ON, or unset it"
         )
+        raise NoEngineError(f"{build} has no shared library {', '.join(missing)}; {remedy}")
     return dict(sorted(found.items()))
 
 
 _libraries = functools.cache(libraries_in)
+
+
+def backends_in(build: Path) -> frozenset[str]:
+    return frozenset(name.split("-")[1] for name in _libraries(build) if name.startswith("ggml-")) - {"base"}
 
 
 @functools.cache
@@ -91,13 +127,11 @@ def _fingerprint(build: Path) -> str:
 
 def source() -> Path:
     """Where the pinned source is, once it has been fetched."""
-    import platformdirs  # slow to import
-
-    return platformdirs.user_data_path("pannier", appauthor=False) / "source" / pin().tag
+    return data_folder() / "source" / pin().tag
 
 
 def headers() -> list[Path]:
     """The include folders of the pinned source, with its private headers."""
     if not source().is_dir():
-        raise NoEngineError(f"the source of llama.cpp is not in {source()}; `pannier engine source` fetches it")
+        raise NoEngineError(f"the source of llama.cpp is not in {source()}; pannier.installer.source.fetch gets it")
     return [source() / each for each in _HEADER_FOLDERS]

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from pannier import __version__
 from pannier.api import server as api_server
 from pannier.cli.main import pannier as group
-from pannier.devices import nvidia
+from pannier.devices import nvidia, support
 from tests.support.command import pannier
 from tests.support.server import free_port
 
@@ -34,4 +34,16 @@ def test_gpu_that_the_build_cannot_use_comes_with_the_command_that_mends_it(stub
 
     said = CliRunner().invoke(group, [command], env=stub.env, catch_exceptions=False).output
 
-    assert "RTX 4090" in said and "-DGGML_CUDA=" in said
+    assert "RTX 4090" in said and "CUDA" in said.upper()
+
+
+def test_only_the_main_gpu_and_wanted_workers_are_worth_a_warning():
+    gpus = [support.Gpu("the AMD GPU", ("rocm", "vulkan")), support.Gpu("the Intel GPU", ("vulkan",))]
+
+    def warnings(*built, needs_rpc=False, own_build=False):
+        return " ".join(support.warnings(built, gpus, needs_rpc=needs_rpc, own_build=own_build))
+
+    assert "the AMD GPU. Run `pannier engine install rocm` or `pannier engine install vulkan`" in warnings("cpu")
+    assert "unset PANNIER_ENGINE" in warnings("cpu", own_build=True)
+    assert "-DGGML_RPC=ON" in warnings("hip", needs_rpc=True, own_build=True)
+    assert warnings("cpu", "hip") == ""

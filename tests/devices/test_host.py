@@ -1,6 +1,6 @@
 import pytest
 
-from pannier.devices import host, linux, support
+from pannier.devices import host, linux
 from pannier.devices.readings import Cores
 
 V2 = {"proc/self/cgroup": "0::/pod/box\n", "proc/self/mountinfo": "9 1 0:2 / /cg rw shared:4 - cgroup2 cgroup2 rw\n"}
@@ -80,14 +80,3 @@ def test_host_offers_no_more_than_its_cgroup_or_the_budget(monkeypatch):
     monkeypatch.setattr(linux, "memory", lambda: (300, 1000))
 
     assert [(each.free_bytes, each.total_bytes) for each in map(host.probe, (None, 200))] == [(300, 1000), (200, 200)]
-
-
-def test_gpu_that_the_build_cannot_use_comes_with_the_command_that_fixes_it():
-    gpus = [support.Gpu("the RTX 3060", ("cuda", "vulkan")), support.Gpu("the Intel GPU", ("vulkan",))]
-
-    (warning,) = support.warnings({"cpu", "rpc"}, gpus, needs_rpc=False)
-    (for_workers,) = support.warnings({"cpu", "cuda"}, gpus, needs_rpc=True)
-
-    assert "the RTX 3060" in warning and "--no-cache" in warning
-    assert all("\n  CMAKE_ARGS='-DGGML_CUDA=ON -DGGML_RPC=ON' " in each for each in (warning, for_workers))
-    assert support.warnings({"cpu", "cuda"}, gpus, needs_rpc=False) == ()

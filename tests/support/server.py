@@ -38,6 +38,7 @@ def scratch_environment(folder, **env):
         "OLLAMA_HOST": f"127.0.0.1:{free_port()}",
         "OLLAMA_MODELS": folder / "models",
         "PANNIER_CACHE": folder / "cache",
+        "PANNIER_DATA": llama_build.data_folder(),  # or each would install an engine of its own
         "HOME": folder / "home",
     }
     return kept | {name: str(value) for name, value in (ours | env).items()}
@@ -135,7 +136,8 @@ class Server:
 
 def _files(name, folder):
     if name.startswith("tiny-"):
-        from tests.support import tiny
+        from pannier import llama_build
+from tests.support import tiny
 
         arch = name.removeprefix("tiny-")
         return tiny.write(arch, folder), tiny.projector(arch, folder) if arch in ("gemma3", "qwen2vl") else None

@@ -14,7 +14,7 @@ def configured_client() -> Client:
 
 
 @contextmanager
-def connect(*, runs_model: bool = False) -> Iterator[Client]:
+def connect(*, needs_engine: bool = False) -> Iterator[Client]:
     """Yield a client of the server at OLLAMA_HOST or, if that is this machine and none listens, of a private one."""
     client = configured_client()
     with ExitStack() as stack:
@@ -28,7 +28,7 @@ def connect(*, runs_model: bool = False) -> Iterator[Client]:
             from pannier.cli.private import private_server
 
             note(f"No server is listening at {client.url}; starting a private one for this command.")
-            client = stack.enter_context(private_server(runs_model))
+            client = stack.enter_context(private_server(needs_engine))
         yield client
 
 

@@ -30,7 +30,7 @@ def create(model: str, file: Path | None, quantize: str | None, draft_quantize: 
     for warning in recipe.warnings:
         note(f"Warning: {warning}")
     flags = {key: value for key, value in (("quantize", quantize), ("draft_quantize", draft_quantize)) if value}
-    with connect() as client:
+    with connect(needs_engine=bool(flags)) as client:
         with reporting() as report:
             uploads = {
                 field: {name: _upload(client, path, name, report) for name, path in files.items()}

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import click
 
-from pannier import __version__
+from pannier import __version__, llama_build
 from pannier.cli.client import NoServerError
 from pannier.cli.connect import configured_client
 from pannier.cli.display.terminal import printable_text, table
+from pannier.cli.first_use import unused_device_warnings
 from pannier.errors import PannierError
 from pannier.settings import Settings
 from pannier.units import format_size
@@ -31,9 +32,9 @@ Check = Iterator[tuple[str, str] | Finding]
 
 @click.command()
 def doctor() -> None:
-    """Check the build, the devices, the store and the port."""
+    """Check the engine, the devices, the store and the port."""
     settings = Settings.from_env()
-    results = [result for check in (_build, _devices, _store, _port) for result in check(settings)]
+    results = [result for check in (_engine, _devices, _store, _port) for result in check(settings)]
     findings = [result for result in results if isinstance(result, Finding)]
     print(table([result for result in results if not isinstance(result, Finding)]))
     for finding in findings:
@@ -44,26 +45,37 @@ def doctor() -> None:
         raise SystemExit(1)
 
 
-def _build(_: Settings) -> Check:
-    from importlib.metadata import version
+def _engine(_: Settings) -> Check:
+    from pannier.devices import support
+    from pannier.installer import checking
 
-    from pannier.devices import children, support
-
-    build = support.check(needs_rpc=True)
     yield "Pannier", f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    yield "Engine", f"llama-cpp-python {version('llama-cpp-python')}"
-    yield "Backends", ", ".join(build.backends)
-    yield from map(Finding, build.warnings)
-    if children.list_devices("pannier.engine.programs.probe") is None:
-        yield Finding("llama.cpp fails to start; `python -m pannier.engine.programs.probe` shows why.", fatal=True)
+    if not llama_build.has_engine():
+        yield "Engine", "none yet; the first model that runs installs one, and so does `pannier engine install`"
+        return
+    name, tested = llama_build.installed_name(), llama_build.pin().tag
+    yield "Engine", f"{name or 'your own build'}, in {llama_build.folder()}"
+    try:
+        yield "Backends", support.as_written(llama_build.backends())
+        checking.self_test(llama_build.folder())
+    except PannierError as error:
+        yield Finding(str(error), fatal=True)
+        return
+    yield from map(Finding, unused_device_warnings(needs_rpc=True))
+    if name and not name.startswith(f"{tested}-"):
+        yield Finding(f"this Pannier was tested with llama.cpp {tested}; `pannier engine install` selects that.")
 
 
 def _devices(settings: Settings) -> Check:
-    from pannier.devices import cores
+    from pannier.devices import cores, host
     from pannier.fleet.placing import Placer
 
     yield "Threads", str(settings.threads or cores.thread_count())
-    for device in Placer(settings).probe():
+    try:
+        devices = Placer(settings).probe()
+    except llama_build.NoEngineError:  # which has been reported
+        devices = [host.probe(settings.ram_bytes)]
+    for device in devices:
         name = device.name if device.name == device.id else f"{device.name} ({device.id})"
         if device.problem:
             yield "Device", f"{name}: not usable"

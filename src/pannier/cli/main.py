@@ -26,6 +26,7 @@ _COMMANDS = {
     "plan": "plan:plan",
     "worker": "worker:worker",
     "service": "service:service",
+    "engine": "engine:engine",
     "doctor": "doctor:doctor",
     "completion": "completion:completion",
     "help": "main:show_help",

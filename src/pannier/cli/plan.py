@@ -22,6 +22,7 @@ def plan(
     model: str, projector: str | None, num_ctx: int | None, devices: list[int] | None, ram: int | None, as_json: bool
 ) -> None:
     """Show where a model would go, without a server."""
-    from pannier.cli import planning
+    from pannier.cli import first_use, planning
 
+    first_use.prepare_engine()
     planning.show(model, projector, num_ctx, devices, ram, as_json=as_json)

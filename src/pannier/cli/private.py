@@ -12,7 +12,7 @@ from typing import IO
 
 from pannier.address import Address
 from pannier.cli.client import Client
-from pannier.cli.first_use import warn_of_unused_devices
+from pannier.cli.first_use import prepare_engine, warn_of_unused_devices
 from pannier.errors import PannierError
 from pannier.lifeline import exit_when_input_closes
 from pannier.settings import Settings
@@ -21,7 +21,9 @@ _GRACE_S = 5
 
 
 @contextmanager
-def private_server(runs_model: bool) -> Iterator[Client]:
+def private_server(needs_engine: bool) -> Iterator[Client]:
+    if needs_engine:
+        prepare_engine()
     key = secrets.token_urlsafe(32)
     environment = os.environ | {
         "OLLAMA_HOST": "127.0.0.1:0",
@@ -45,7 +47,7 @@ def private_server(runs_model: bool) -> Iterator[Client]:
         ) as child,
     ):
         try:
-            if runs_model:  # here, since nobody reads the child's log
+            if needs_engine:  # here, since nobody reads the child's log
                 warn_of_unused_devices(settings)
             yield _when_ready(child, key, log)
         finally:

@@ -63,7 +63,7 @@ def run(
     """
     text = _whole_prompt(prompt)
     display = Display(word_wrap=not nowordwrap, hide_thinking=hidethinking, verbose=verbose)
-    with connect(runs_model=True) as client:
+    with connect(needs_engine=True) as client:
         shown = _show_or_pull(client, model, insecure)
         conversation = Conversation(client, model, shown, display, think, format, keepalive)
         if conversation.can("embedding"):

@@ -8,6 +8,7 @@ import threading
 import click
 
 from pannier.address import split_host
+from pannier.cli.first_use import prepare_engine
 from pannier.errors import PannierError
 from pannier.settings import Settings
 from pannier.units import format_size, parse_size
@@ -22,6 +23,7 @@ def worker(listen: str, memory: int | None, allow_unauthenticated: bool) -> None
     if memory == 0:
         raise PannierError("--memory is 0; give a size such as 8GiB, or leave it out to offer all that is free")
     address = _claim(listen, allow_unauthenticated)
+    prepare_engine()
     from pannier.devices.environment import PROCESS_ENVIRONMENT
 
     os.environ.update({**PROCESS_ENVIRONMENT, **os.environ})

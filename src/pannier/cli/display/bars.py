@@ -30,7 +30,7 @@ class Steps(Progress):
             # Starting at `completed` keeps the old part of a resumed download out of its rate.
             self._by_status[status] = self.add_task(printable(status), total=total, completed=completed)
         self._in_hand = self._by_status[status]
-        self.update(self._in_hand, total=total, completed=completed)
+        self.update(self._in_hand, total=total, completed=completed, unit=update.get("unit", "bytes"))
 
     def stop(self) -> None:
         self._in_hand = None
@@ -50,18 +50,25 @@ class Steps(Progress):
                 yield Text(task.description)
 
 
+def _figures(task: Task) -> str:
+    completed, total = int(task.completed), int(task.total or 0)
+    if (unit := task.fields.get("unit", "bytes")) != "bytes":
+        return f"{completed}/{total} {unit}"
+    if task.finished:
+        return human.size(total)
+    figures = f"{human.size(completed)}/{human.size(total)}"
+    if task.speed and task.time_remaining is not None:
+        figures += f"  {human.size(int(task.speed))}/s  {human.duration(int(task.time_remaining) * 10**9)}"
+    return figures
+
+
 def _bar(task: Task) -> Table:
-    figures = human.size(int(task.total or 0))
-    if not task.finished:
-        figures = f"{human.size(int(task.completed))}/{figures}"
-        if task.speed and task.time_remaining is not None:
-            figures += f"  {human.size(int(task.speed))}/s  {human.duration(int(task.time_remaining) * 10**9)}"
     line = Table.grid(padding=(0, 1), expand=True)
     line.add_column(no_wrap=True)
     line.add_column(ratio=1)
     line.add_column(no_wrap=True, justify="right", min_width=32)
     label = Text(f"{task.description}: {int(task.percentage):3d}%")
-    line.add_row(label, ProgressBar(task.total, task.completed), figures)
+    line.add_row(label, ProgressBar(task.total, task.completed), _figures(task))
     return line
 
 

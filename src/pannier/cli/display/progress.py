@@ -19,7 +19,7 @@ def follow(updates: Iterable[Json]) -> None:
 
 @contextmanager
 def reporting() -> Iterator[Report]:
-    """Yield a function that shows a `{status, total?, completed?}`."""
+    """Yield a function that shows a `{status, total?, completed?, unit?}`."""
     if takes_escapes(sys.stderr):
         from pannier.cli.display.bars import Steps  # rich is slow to import
 
