@@ -15,6 +15,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from pannier import llama_build
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -136,8 +138,7 @@ class Server:
 
 def _files(name, folder):
     if name.startswith("tiny-"):
-        from pannier import llama_build
-from tests.support import tiny
+        from tests.support import tiny
 
         arch = name.removeprefix("tiny-")
         return tiny.write(arch, folder), tiny.projector(arch, folder) if arch in ("gemma3", "qwen2vl") else None
