@@ -15,7 +15,7 @@ from pannier.api import models, ollama, vectors
 from pannier.api.anthropic.messages import MessagesBody
 from pannier.api.app import ROUTES
 from pannier.api.openai import chat, completions, responses
-from pannier.store.creating import Creation
+from pannier.store.create.creating import Creation
 from tests.support.server import Server, free_port
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))

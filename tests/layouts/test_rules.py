@@ -8,7 +8,7 @@ from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files, Placement
 from pannier.store import layouts
 from pannier.store.header import read_header
-from pannier.store.layouts import draft
+from pannier.store.layouts import rewrite
 from pannier.store.store import Store
 from tests.layouts.models import marked, stored
 from tests.support import tiny
@@ -111,7 +111,7 @@ def test_tensors_of_different_types_are_joined_in_f32(tmp_path):
     headers = [read_header(path) for path in paths]
     data = [path.read_bytes()[h.data_offset :][: h.tensors[0].size] for path, h in zip(paths, headers, strict=True)]
 
-    piece = draft.joined([draft.whole(header.tensors[0]) for header in headers])
+    piece = rewrite.joined([rewrite.whole(header.tensors[0]) for header in headers])
 
-    assert (piece.type, piece.shape) == (draft.F32, (32, 4))
+    assert (piece.type, piece.shape) == (rewrite.F32, (32, 4))
     assert np.frombuffer(piece.rework(data), np.float32) == pytest.approx(np.tile(values.ravel(), 2), abs=0.02)

@@ -7,9 +7,9 @@ from safetensors.numpy import save_file
 
 from pannier.errors import InvalidRequestError, PannierError
 from pannier.store import showing
-from pannier.store.creating import Creation, Info, create
+from pannier.store.create.creating import Creation, Info, create
+from pannier.store.create.recipe import parse_recipe
 from pannier.store.header import read_header
-from pannier.store.recipe import parse_recipe
 from tests.support import checkpoints, tiny
 from tests.support.ggufs import assert_sound, make, small, tensors_of, upload
 

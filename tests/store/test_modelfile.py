@@ -3,8 +3,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pannier.errors import InvalidRequestError
-from pannier.store.modelfile import Instruction, parse, render
-from pannier.store.recipe import parse_recipe, read_recipe
+from pannier.store.create.modelfile import Instruction, parse, render
+from pannier.store.create.recipe import parse_recipe, read_recipe
 
 EVERYTHING = '''\
 # a comment

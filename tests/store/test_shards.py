@@ -3,9 +3,9 @@
 import pytest
 
 from pannier.store import layouts, showing
+from pannier.store.create.recipe import parse_recipe
 from pannier.store.header import read_header
 from pannier.store.model import DamagedError
-from pannier.store.recipe import parse_recipe
 from tests.layouts.models import old_gptoss
 from tests.support import stores, tiny
 from tests.support.ggufs import make, small, split, tensors_of

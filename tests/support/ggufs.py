@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from pannier.store.blobs import hash_file
-from pannier.store.creating import Creation, create
+from pannier.store.create.creating import Creation, create
 from pannier.store.manifest import LAYER_PREFIX
 
 

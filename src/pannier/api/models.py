@@ -18,7 +18,7 @@ from pannier.chat.templates.choosing import go_template
 from pannier.errors import BusyError, InvalidRequestError, NotFoundError, PannierError
 from pannier.settings import Settings
 from pannier.store import disk, jobs, pruning, showing
-from pannier.store.creating import Creation
+from pannier.store.create.creating import Creation
 from pannier.store.manifest import digest_hex
 from pannier.store.model import StoredModel
 from pannier.store.names import parse_name

@@ -11,7 +11,7 @@ from pannier.cli.command import Command
 from pannier.cli.connect import connect
 from pannier.cli.display.progress import Report, follow, reporting
 from pannier.cli.display.terminal import note
-from pannier.store.recipe import Recipe, parse_recipe, read_recipe
+from pannier.store.create.recipe import Recipe, parse_recipe, read_recipe
 
 _BLOCK_BYTES = 4 << 20
 

@@ -15,7 +15,7 @@ from msgspec import Struct
 from pannier import errors
 from pannier.settings import Settings
 from pannier.store import disk
-from pannier.store.creating import Creation
+from pannier.store.create.creating import Creation
 from pannier.store.progress import Progress
 from pannier.store.store import Store
 
@@ -38,7 +38,7 @@ class Create(Struct, frozen=True, tag=True):
     creation: Creation
 
 
-class Order(Struct, frozen=True):
+class JobSpec(Struct, frozen=True):
     """The one line that the child reads."""
 
     job: Pull | Push | Create
@@ -58,12 +58,12 @@ class Line(Struct, frozen=True, omit_defaults=True):
 
 async def run(job: Pull | Push | Create, store: Store, settings: Settings) -> AsyncGenerator[Progress, None]:
     """Closing the generator ends the job."""
-    order = Order(job, str(store.root), str(store.cache_dir), settings.no_prune, settings.allowed_registries)
+    spec = JobSpec(job, str(store.root), str(store.cache_dir), settings.no_prune, settings.allowed_registries)
     async with _turns:
         child = await _start()
         assert child.stdin and child.stdout
         try:
-            child.stdin.write(msgspec.json.encode(order) + b"\n")
+            child.stdin.write(msgspec.json.encode(spec) + b"\n")
             async for data in child.stdout:
                 line = msgspec.json.decode(data, type=Line)
                 if line.progress is None:

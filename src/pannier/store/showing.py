@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from pannier.store.create.modelfile import Instruction, render
 from pannier.store.ggml import TENSOR_TYPES
 from pannier.store.header import Header, LazyArray
 from pannier.store.model import StoredModel
-from pannier.store.modelfile import Instruction, render
 
 _NOT_SHOWN = ("general.name", "tokenizer.chat_template")
 

@@ -8,13 +8,13 @@ from pannier.errors import InvalidRequestError
 from pannier.store.header import Header
 from pannier.store.importers import adapters, bert, decoders, vision
 from pannier.store.importers.checkpoint import Checkpoint
-from pannier.store.importers.writing import QUANTIZATIONS, Draft, write, write_hollow
+from pannier.store.importers.writing import QUANTIZATIONS, LazyGguf, write, write_hollow
 
 __all__ = ["QUANTIZATIONS", "check_supported", "convert", "convert_adapter", "outline"]
 
-Importer = Callable[[Checkpoint], Draft]
+Importer = Callable[[Checkpoint], LazyGguf]
 
-# For each class of transformers, what drafts the model and then its projector.
+# For each class of transformers, what describes the model and then its projector.
 _IMPORTERS: dict[str, tuple[Importer, ...]] = {
     "LlamaForCausalLM": (decoders.llama,),
     "LlamaModel": (decoders.llama,),
@@ -44,17 +44,17 @@ def convert(source: Path, out_dir: Path, quantization: str | None, progress: Cal
     `quantization` is one of QUANTIZATIONS, or None for the type that suits the model. Projectors are always F16.
     `progress` hears of the bytes written and the bytes to write; it may raise to stop the work.
     """
-    drafts = _drafts(source, out_dir, quantization)
-    write(drafts, progress)
-    return list(drafts)
+    outputs = _outputs(source, out_dir, quantization)
+    write(outputs, progress)
+    return list(outputs)
 
 
 def outline(source: Path, out_dir: Path, quantization: str | None) -> list[Path]:
     """Like `convert`, but the files are sparse, and only the headers of the safetensors are read."""
-    drafts = _drafts(source, out_dir, quantization)
-    for path, draft in drafts.items():
-        write_hollow(path, draft)
-    return list(drafts)
+    outputs = _outputs(source, out_dir, quantization)
+    for path, output in outputs.items():
+        write_hollow(path, output)
+    return list(outputs)
 
 
 def convert_adapter(source: Path, base: Header, target: Path) -> None:
@@ -62,15 +62,15 @@ def convert_adapter(source: Path, base: Header, target: Path) -> None:
     write({target: adapters.lora(Checkpoint(source), base)}, lambda done, total: None)
 
 
-def _drafts(source: Path, out_dir: Path, quantization: str | None) -> dict[Path, Draft]:
+def _outputs(source: Path, out_dir: Path, quantization: str | None) -> dict[Path, LazyGguf]:
     if quantization is not None and quantization.upper() not in QUANTIZATIONS:
         raise InvalidRequestError(f"cannot import as {quantization!r}; choose one of {', '.join(QUANTIZATIONS)}")
     checkpoint = Checkpoint(source)
-    drafts = [importer(checkpoint) for importer in _importers(checkpoint.config)]
+    outputs = [importer(checkpoint) for importer in _importers(checkpoint.config)]
     checkpoint.check_all_taken()
     if quantization is not None:
-        drafts[0].quantization = quantization.upper()
-    return dict(zip((out_dir / "model.gguf", out_dir / "projector.gguf"), drafts, strict=False))
+        outputs[0].quantization = quantization.upper()
+    return dict(zip((out_dir / "model.gguf", out_dir / "projector.gguf"), outputs, strict=False))
 
 
 def _importers(config: Mapping[str, Any]) -> tuple[Importer, ...]:

@@ -10,7 +10,7 @@ from pannier.errors import InvalidRequestError
 from pannier.store.header import Header
 from pannier.store.importers.checkpoint import Checkpoint, parse
 from pannier.store.importers.decoders import interleaved
-from pannier.store.importers.writing import Draft
+from pannier.store.importers.writing import LazyGguf
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma2", "gemma3")
 _MODULES = {
@@ -31,7 +31,7 @@ class _Config(Struct):
     alpha_pattern: dict[str, Any] | None = None
 
 
-def lora(checkpoint: Checkpoint, base: Header) -> Draft:
+def lora(checkpoint: Checkpoint, base: Header) -> LazyGguf:
     """The shapes come from the model that the adapter is for, so an adapter for another one is refused."""
     config = parse(checkpoint.config, _Config, "adapter_config.json")
     if base.architecture not in _ARCHITECTURES or config.alpha_pattern:
@@ -42,7 +42,7 @@ def lora(checkpoint: Checkpoint, base: Header) -> Draft:
     # llama.cpp scales by alpha / r; a rank-stabilised adapter was trained with alpha / sqrt(r).
     alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1.0)
     metadata = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": alpha}
-    draft = Draft(base.architecture, "F16", metadata)
+    output = LazyGguf(base.architecture, "F16", metadata)
     for tensor in base.tensors:
         match = re.fullmatch(rf"blk\.(\d+)\.({'|'.join(_MODULES)})\.weight", tensor.name)
         module = f"layers.{match[1]}.{_MODULES[match[2]]}" if match else None
@@ -52,9 +52,9 @@ def lora(checkpoint: Checkpoint, base: Header) -> Draft:
         up = checkpoint.take(f"{prefix}{module}.lora_B.weight", tensor.shape[-1], config.r)
         if base.architecture == "llama" and match[2] in ("attn_q", "attn_k"):
             up = interleaved(up, _head_width(base))
-        draft.tensors |= {f"{tensor.name}.lora_a": down, f"{tensor.name}.lora_b": up}
+        output.tensors |= {f"{tensor.name}.lora_a": down, f"{tensor.name}.lora_b": up}
     checkpoint.check_all_taken()
-    return draft
+    return output
 
 
 def _head_width(base: Header) -> int:

@@ -7,32 +7,32 @@ from gguf import PoolingType
 from pannier.errors import InvalidRequestError
 from pannier.store.importers import configs, pooling, vocabulary
 from pannier.store.importers.checkpoint import Checkpoint, parse
-from pannier.store.importers.writing import Draft
+from pannier.store.importers.writing import LazyGguf
 
 
-def embedder(checkpoint: Checkpoint) -> Draft:
+def embedder(checkpoint: Checkpoint) -> LazyGguf:
     config = parse(checkpoint.config, configs.Bert, "config.json")
     # sentence-transformers, too, takes the mean when the checkpoint does not say.
-    draft = _encoder(checkpoint, config, pooling.pooling(checkpoint) or PoolingType.MEAN)
+    output = _encoder(checkpoint, config, pooling.pooling(checkpoint) or PoolingType.MEAN)
     checkpoint.discard("pooler.")
-    return draft
+    return output
 
 
-def reranker(checkpoint: Checkpoint) -> Draft:
+def reranker(checkpoint: Checkpoint) -> LazyGguf:
     config = parse(checkpoint.config, configs.Bert, "config.json")
     if (labels := len(config.id2label) if config.id2label else 2) != 1:
         raise InvalidRequestError(f"this classifier has {labels} labels; only a reranker, with one, can be imported")
-    draft, width = _encoder(checkpoint, config, PoolingType.RANK), config.hidden_size
-    draft.tensors |= checkpoint.take_layer("bert.pooler.dense", "cls", width, width)
-    draft.tensors |= checkpoint.take_layer("classifier", "cls.output", 1, width)
-    return draft
+    output, width = _encoder(checkpoint, config, PoolingType.RANK), config.hidden_size
+    output.tensors |= checkpoint.take_layer("bert.pooler.dense", "cls", width, width)
+    output.tensors |= checkpoint.take_layer("classifier", "cls.output", 1, width)
+    return output
 
 
-def _encoder(checkpoint: Checkpoint, config: configs.Bert, pooled: PoolingType) -> Draft:
+def _encoder(checkpoint: Checkpoint, config: configs.Bert, pooled: PoolingType) -> LazyGguf:
     width, inner = config.hidden_size, config.intermediate_size
     trained = pooling.trained_tokens(checkpoint, config.max_position_embeddings)
-    draft = Draft("bert", "F16")
-    draft.describe(
+    output = LazyGguf("bert", "F16")
+    output.describe(
         {
             "context_length": trained,
             "embedding_length": width,
@@ -51,8 +51,8 @@ def _encoder(checkpoint: Checkpoint, config: configs.Bert, pooled: PoolingType) 
         ("position_embeddings", "position_embd", config.max_position_embeddings, width),
         ("LayerNorm", "token_embd_norm", width),
     ):
-        draft.tensors |= checkpoint.take_layer(f"{prefix}embeddings.{source}", target, *shape)
-    draft.tensors["position_embd.weight"] = replace(draft.tensors["position_embd.weight"], shape=(trained, width))
+        output.tensors |= checkpoint.take_layer(f"{prefix}embeddings.{source}", target, *shape)
+    output.tensors["position_embd.weight"] = replace(output.tensors["position_embd.weight"], shape=(trained, width))
     for layer in range(config.num_hidden_layers):
         for source, target, *shape in (
             ("attention.self.query", "attn_q", width, width),
@@ -65,8 +65,8 @@ def _encoder(checkpoint: Checkpoint, config: configs.Bert, pooled: PoolingType) 
             ("output.LayerNorm", "layer_output_norm", width),
         ):
             name = f"{prefix}encoder.layer.{layer}.{source}"
-            draft.tensors |= checkpoint.take_layer(name, f"blk.{layer}.{target}", *shape)
+            output.tensors |= checkpoint.take_layer(name, f"blk.{layer}.{target}", *shape)
     checkpoint.discard("embeddings.position_ids", "embeddings.token_type_ids")
-    draft.metadata |= vocabulary.describe(checkpoint, config.vocab_size, generates=False)
-    draft.metadata["tokenizer.ggml.token_type_count"] = config.type_vocab_size
-    return draft
+    output.metadata |= vocabulary.describe(checkpoint, config.vocab_size, generates=False)
+    output.metadata["tokenizer.ggml.token_type_count"] = config.type_vocab_size
+    return output

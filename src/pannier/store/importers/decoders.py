@@ -8,7 +8,7 @@ import numpy as np
 from pannier.errors import InvalidRequestError
 from pannier.store.importers import configs, pooling, vocabulary
 from pannier.store.importers.checkpoint import Checkpoint, Floats, Tensor, parse
-from pannier.store.importers.writing import Draft
+from pannier.store.importers.writing import LazyGguf
 
 # The norms of a layer: their names in the checkpoint, and in GGUF.
 _NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
@@ -21,30 +21,30 @@ _GEMMA_NORMS = {
 }
 
 
-def llama(checkpoint: Checkpoint) -> Draft:
+def llama(checkpoint: Checkpoint) -> LazyGguf:
     return _llama(checkpoint, _config(checkpoint))
 
 
-def mistral(checkpoint: Checkpoint) -> Draft:
+def mistral(checkpoint: Checkpoint) -> LazyGguf:
     config = _config(checkpoint)
     return _within_window(_llama(checkpoint, config), config.sliding_window)
 
 
-def qwen2(checkpoint: Checkpoint) -> Draft:
+def qwen2(checkpoint: Checkpoint) -> LazyGguf:
     return _qwen("qwen2", checkpoint, _NORMS)
 
 
-def qwen3(checkpoint: Checkpoint) -> Draft:
+def qwen3(checkpoint: Checkpoint) -> LazyGguf:
     return _qwen("qwen3", checkpoint, _NORMS | _HEAD_NORMS)
 
 
-def gemma3(checkpoint: Checkpoint) -> Draft:
+def gemma3(checkpoint: Checkpoint) -> LazyGguf:
     config = parse(checkpoint.text_config, configs.Gemma3, "config.json")
     if config.use_bidirectional_attention:
         raise InvalidRequestError("Gemma 3 with bidirectional attention cannot be imported; use a GGUF of this model")
-    draft = _decoder("gemma3", checkpoint, config, _GEMMA_NORMS | _HEAD_NORMS)
+    output = _decoder("gemma3", checkpoint, config, _GEMMA_NORMS | _HEAD_NORMS)
     local = (config.rope_parameters or {}).get("sliding_attention") or {"rope_theta": config.rope_local_base_freq}
-    draft.describe(
+    output.describe(
         {
             "attention.sliding_window": config.sliding_window,
             "attention.sliding_window_pattern": _window_pattern(config),
@@ -55,10 +55,10 @@ def gemma3(checkpoint: Checkpoint) -> Draft:
     # llama.cpp derives the attention scale from the model's size; the queries' norm makes up any difference.
     assumed = config.hidden_size // config.num_attention_heads if config.num_hidden_layers == 62 else config.head_width
     query_scale = math.sqrt(assumed / config.query_pre_attn_scalar)
-    for name, tensor in draft.tensors.items():
+    for name, tensor in output.tensors.items():
         if name.endswith("norm.weight"):
-            draft.tensors[name] = gemma_norm(tensor, query_scale if "attn_q_norm" in name else 1.0)
-    return draft
+            output.tensors[name] = gemma_norm(tensor, query_scale if "attn_q_norm" in name else 1.0)
+    return output
 
 
 def gemma_norm(tensor: Tensor, scale: float = 1.0) -> Tensor:
@@ -82,26 +82,26 @@ def _config(checkpoint: Checkpoint) -> configs.Decoder:
     return config
 
 
-def _llama(checkpoint: Checkpoint, config: configs.Decoder) -> Draft:
-    draft = _decoder("llama", checkpoint, config, _NORMS)
-    for name, tensor in draft.tensors.items():
+def _llama(checkpoint: Checkpoint, config: configs.Decoder) -> LazyGguf:
+    output = _decoder("llama", checkpoint, config, _NORMS)
+    for name, tensor in output.tensors.items():
         if ".attn_q." in name or ".attn_k." in name:
-            draft.tensors[name] = interleaved(tensor, config.head_width)
-    draft.describe({"rope.dimension_count": config.head_width})
-    return draft
+            output.tensors[name] = interleaved(tensor, config.head_width)
+    output.describe({"rope.dimension_count": config.head_width})
+    return output
 
 
-def _qwen(architecture: str, checkpoint: Checkpoint, norms: dict[str, str]) -> Draft:
+def _qwen(architecture: str, checkpoint: Checkpoint, norms: dict[str, str]) -> LazyGguf:
     config = _config(checkpoint)
-    draft = _decoder(architecture, checkpoint, config, norms)
-    return _within_window(draft, config.sliding_window if config.use_sliding_window else None)
+    output = _decoder(architecture, checkpoint, config, norms)
+    return _within_window(output, config.sliding_window if config.use_sliding_window else None)
 
 
-def _within_window(draft: Draft, window: int | None) -> Draft:
+def _within_window(output: LazyGguf, window: int | None) -> LazyGguf:
     """llama.cpp runs these families with full attention, which is the same model only inside the window."""
-    trained = draft.metadata[f"{draft.architecture}.context_length"]
-    draft.describe({"context_length": min(trained, window or trained)})
-    return draft
+    trained = output.metadata[f"{output.architecture}.context_length"]
+    output.describe({"context_length": min(trained, window or trained)})
+    return output
 
 
 def _window_pattern(config: configs.Gemma3) -> int | list[bool]:
@@ -113,10 +113,10 @@ def _window_pattern(config: configs.Gemma3) -> int | list[bool]:
     return period if slides == [(layer + 1) % period != 0 for layer in range(len(slides))] else slides
 
 
-def _decoder(architecture: str, checkpoint: Checkpoint, config: configs.Decoder, norms: dict[str, str]) -> Draft:
+def _decoder(architecture: str, checkpoint: Checkpoint, config: configs.Decoder, norms: dict[str, str]) -> LazyGguf:
     pooled, positions = pooling.pooling(checkpoint), config.max_position_embeddings
-    draft = Draft(architecture, "F16" if pooled else "Q8_0")
-    draft.describe(
+    output = LazyGguf(architecture, "F16" if pooled else "Q8_0")
+    output.describe(
         {
             "vocab_size": config.vocab_size,
             "context_length": pooling.trained_tokens(checkpoint, positions) if pooled else positions,
@@ -130,22 +130,22 @@ def _decoder(architecture: str, checkpoint: Checkpoint, config: configs.Decoder,
             "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         }
     )
-    _add_rope(draft, config)
+    _add_rope(output, config)
     prefix = checkpoint.prefix_of("embed_tokens.weight") or ""
     table = config.vocab_size, config.hidden_size
-    draft.tensors |= checkpoint.take_layer(f"{prefix}embed_tokens", "token_embd", *table)
+    output.tensors |= checkpoint.take_layer(f"{prefix}embed_tokens", "token_embd", *table)
     for layer in range(config.num_hidden_layers):
         for source, (target, shape) in _layer(config, norms).items():
-            draft.tensors |= checkpoint.take_layer(f"{prefix}layers.{layer}.{source}", f"blk.{layer}.{target}", *shape)
-    draft.tensors |= checkpoint.take_layer(f"{prefix}norm", "output_norm", config.hidden_size)
+            output.tensors |= checkpoint.take_layer(f"{prefix}layers.{layer}.{source}", f"blk.{layer}.{target}", *shape)
+    output.tensors |= checkpoint.take_layer(f"{prefix}norm", "output_norm", config.hidden_size)
     head = checkpoint.prefix_of("lm_head.weight")
     if pooled:
-        draft.describe({"pooling_type": int(pooled)})
+        output.describe({"pooling_type": int(pooled)})
     elif head is not None or not config.tie_word_embeddings:
-        draft.tensors |= checkpoint.take_layer(f"{head or ''}lm_head", "output", *table)
+        output.tensors |= checkpoint.take_layer(f"{head or ''}lm_head", "output", *table)
     checkpoint.discard("lm_head.", "rotary_emb.")
-    draft.metadata |= vocabulary.describe(checkpoint, config.vocab_size, generates=not pooled)
-    return draft
+    output.metadata |= vocabulary.describe(checkpoint, config.vocab_size, generates=not pooled)
+    return output
 
 
 def _layer(config: configs.Decoder, norms: dict[str, str]) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -163,22 +163,22 @@ def _layer(config: configs.Decoder, norms: dict[str, str]) -> dict[str, tuple[st
     }
 
 
-def _add_rope(draft: Draft, config: configs.Decoder) -> None:
+def _add_rope(output: LazyGguf, config: configs.Decoder) -> None:
     given = config.rope_parameters or config.rope_scaling or {}
     defaults = {"rope_theta": config.rope_theta, "rope_type": given.get("type", "default")}
     given = parse(given.get("full_attention", given), dict[str, Any], "config.json")
     rope = parse(defaults | given, configs.Rope, "config.json")
     original = rope.original_max_position_embeddings or config.max_position_embeddings
-    draft.describe({"rope.freq_base": rope.rope_theta})
+    output.describe({"rope.freq_base": rope.rope_theta})
     if rope.rope_type in ("linear", "yarn"):
-        draft.describe({"rope.scaling.type": rope.rope_type, "rope.scaling.factor": rope.factor})
+        output.describe({"rope.scaling.type": rope.rope_type, "rope.scaling.factor": rope.factor})
     if rope.rope_type == "yarn":
         stretched = min(max(config.max_position_embeddings, int(original * rope.factor)), 2**31 - 1)
-        draft.describe({"rope.scaling.original_context_length": original, "context_length": stretched})
+        output.describe({"rope.scaling.original_context_length": original, "context_length": stretched})
     if rope.rope_type == "llama3":
-        if draft.architecture != "llama":
-            raise InvalidRequestError(f"llama3 rope scaling cannot be imported for {draft.architecture}")
-        draft.tensors["rope_freqs.weight"] = _llama3_divisors(rope, config.head_width, original)
+        if output.architecture != "llama":
+            raise InvalidRequestError(f"llama3 rope scaling cannot be imported for {output.architecture}")
+        output.tensors["rope_freqs.weight"] = _llama3_divisors(rope, config.head_width, original)
 
 
 def _llama3_divisors(rope: configs.Rope, head_width: int, original_tokens: int) -> Tensor:

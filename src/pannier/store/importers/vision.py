@@ -9,7 +9,7 @@ from pannier.store.importers import configs
 from pannier.store.importers.checkpoint import Checkpoint, parse
 from pannier.store.importers.configs import Count
 from pannier.store.importers.decoders import gemma_norm
-from pannier.store.importers.writing import Draft
+from pannier.store.importers.writing import LazyGguf
 
 
 class _Text(Struct):
@@ -28,26 +28,26 @@ class _Preprocessor(Struct):
     image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
 
 
-def smolvlm(checkpoint: Checkpoint) -> Draft:
+def smolvlm(checkpoint: Checkpoint) -> LazyGguf:
     """Leaves out the preprocessor's longest edge, with which even an icon would be enlarged into 17 tiles."""
     config = parse(checkpoint.config, _Config, "config.json")
-    draft = _siglip(checkpoint, config, "idefics3", config.scale_factor)
+    output = _siglip(checkpoint, config, "idefics3", config.scale_factor)
     shape = config.text_config.hidden_size, config.vision_config.hidden_size * config.scale_factor**2
-    draft.tensors |= checkpoint.take_layer("model.connector.modality_projection.proj", "mm.model.fc", *shape)
-    return draft
+    output.tensors |= checkpoint.take_layer("model.connector.modality_projection.proj", "mm.model.fc", *shape)
+    return output
 
 
-def gemma3(checkpoint: Checkpoint) -> Draft:
+def gemma3(checkpoint: Checkpoint) -> LazyGguf:
     config = parse(checkpoint.config, _Config, "config.json")
     encoder = config.vision_config
     merged = encoder.image_size // encoder.patch_size // math.isqrt(config.mm_tokens_per_image)
-    draft = _siglip(checkpoint, config, "gemma3", merged)
+    output = _siglip(checkpoint, config, "gemma3", merged)
     prefix = checkpoint.prefix_of("mm_soft_emb_norm.weight") or ""
     norm = checkpoint.take(f"{prefix}mm_soft_emb_norm.weight", encoder.hidden_size)
-    draft.tensors["mm.soft_emb_norm.weight"] = gemma_norm(norm)
+    output.tensors["mm.soft_emb_norm.weight"] = gemma_norm(norm)
     shape = encoder.hidden_size, config.text_config.hidden_size
-    draft.tensors["mm.input_projection.weight"] = checkpoint.take(f"{prefix}mm_input_projection_weight", *shape)
-    return draft
+    output.tensors["mm.input_projection.weight"] = checkpoint.take(f"{prefix}mm_input_projection_weight", *shape)
+    return output
 
 
 def _preprocessor(checkpoint: Checkpoint) -> _Preprocessor:
@@ -56,11 +56,11 @@ def _preprocessor(checkpoint: Checkpoint) -> _Preprocessor:
     return checkpoint.read("preprocessor_config.json", _Preprocessor)
 
 
-def _siglip(checkpoint: Checkpoint, config: _Config, projector_type: str, merged_patches: int) -> Draft:
+def _siglip(checkpoint: Checkpoint, config: _Config, projector_type: str, merged_patches: int) -> LazyGguf:
     encoder, preprocessor = config.vision_config, _preprocessor(checkpoint)
     width, inner, patch = encoder.hidden_size, encoder.intermediate_size, encoder.patch_size
-    draft = Draft("clip", "F16", {"general.type": "mmproj"})
-    draft.describe(
+    output = LazyGguf("clip", "F16", {"general.type": "mmproj"})
+    output.describe(
         {
             "projector_type": projector_type,
             "has_vision_encoder": True,
@@ -84,7 +84,7 @@ def _siglip(checkpoint: Checkpoint, config: _Config, projector_type: str, merged
         ("embeddings.position_embedding", "v.position_embd", (encoder.image_size // patch) ** 2, width),
         ("post_layernorm", "v.post_ln", width),
     ):
-        draft.tensors |= checkpoint.take_layer(prefix + source, target, *shape)
+        output.tensors |= checkpoint.take_layer(prefix + source, target, *shape)
     for layer in range(encoder.num_hidden_layers):
         for source, target, *shape in (
             ("layer_norm1", "ln1", width),
@@ -97,6 +97,6 @@ def _siglip(checkpoint: Checkpoint, config: _Config, projector_type: str, merged
             ("mlp.fc2", "ffn_down", width, inner),
         ):
             name = f"{prefix}encoder.layers.{layer}.{source}"
-            draft.tensors |= checkpoint.take_layer(name, f"v.blk.{layer}.{target}", *shape)
+            output.tensors |= checkpoint.take_layer(name, f"v.blk.{layer}.{target}", *shape)
     checkpoint.discard(f"{prefix}head.")
-    return draft
+    return output

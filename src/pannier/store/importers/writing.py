@@ -23,7 +23,7 @@ _KEPT_EXACT = ("position_embd", "token_types", "patch_embd", "cls.")
 
 
 @dataclass(slots=True)
-class Draft:
+class LazyGguf:
     """A GGUF file whose tensors have not been read yet."""
 
     architecture: str
@@ -36,62 +36,62 @@ class Draft:
         self.metadata |= {f"{self.architecture}.{key}": value for key, value in parameters.items()}
 
 
-def write(drafts: Mapping[Path, Draft], progress: Callable[[int, int], None]) -> None:
+def write(outputs: Mapping[Path, LazyGguf], progress: Callable[[int, int], None]) -> None:
     """Write every file or, on any failure, none."""
-    total = sum(_size(name, draft) for draft in drafts.values() for name in draft.tensors)
+    total = sum(_size(name, output) for output in outputs.values() for name in output.tensors)
     done = 0
     try:
-        for path, draft in drafts.items():
-            _write_header(path, draft)
+        for path, output in outputs.items():
+            _write_header(path, output)
             with path.open("ab") as file:
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                for name in draft.tensors:
-                    for block in _encode(name, draft):
+                for name in output.tensors:
+                    for block in _encode(name, output):
                         done += file.write(block)
                         progress(done, total)
                     file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
     except BaseException:
-        for path in drafts:
+        for path in outputs:
             path.unlink(missing_ok=True)
         raise
 
 
-def write_hollow(path: Path, draft: Draft) -> None:
+def write_hollow(path: Path, output: LazyGguf) -> None:
     """Write a sparse file with the true header, and read no weights."""
-    _write_header(path, draft)
-    sizes = [path.stat().st_size, *(_size(name, draft) for name in draft.tensors)]
+    _write_header(path, output)
+    sizes = [path.stat().st_size, *(_size(name, output) for name in output.tensors)]
     os.truncate(path, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
 
 
-def _type(name: str, draft: Draft) -> Type:
-    shape, wanted = draft.tensors[name].shape, Type[draft.quantization]
+def _type(name: str, output: LazyGguf) -> Type:
+    shape, wanted = output.tensors[name].shape, Type[output.quantization]
     if len(shape) != 2 or any(part in name for part in _KEPT_EXACT):
         return Type.F32
     block_values, _ = gguf.GGML_QUANT_SIZES[wanted]
     return Type.F16 if shape[-1] % block_values else wanted
 
 
-def _size(name: str, draft: Draft) -> int:
-    return math.prod(gguf.quant_shape_to_byte_shape(draft.tensors[name].shape, _type(name, draft)))
+def _size(name: str, output: LazyGguf) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(output.tensors[name].shape, _type(name, output)))
 
 
-def _write_header(path: Path, draft: Draft) -> None:
-    file_type = gguf.LlamaFileType["ALL_F32" if draft.quantization == "F32" else f"MOSTLY_{draft.quantization}"]
-    with closing(gguf.GGUFWriter(path, draft.architecture)) as writer:
+def _write_header(path: Path, output: LazyGguf) -> None:
+    file_type = gguf.LlamaFileType["ALL_F32" if output.quantization == "F32" else f"MOSTLY_{output.quantization}"]
+    with closing(gguf.GGUFWriter(path, output.architecture)) as writer:
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in draft.metadata.items():
+        for key, value in output.metadata.items():
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if kind == gguf.GGUFValueType.INT32 else kind)
-        for name, tensor in draft.tensors.items():
-            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), _size(name, draft), _type(name, draft))
+        for name, tensor in output.tensors.items():
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), _size(name, output), _type(name, output))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
 
 
-def _encode(name: str, draft: Draft) -> Iterator[bytes]:
-    tensor, kind = draft.tensors[name], _type(name, draft)
+def _encode(name: str, output: LazyGguf) -> Iterator[bytes]:
+    tensor, kind = output.tensors[name], _type(name, output)
     step = tensor.row_group * max(1, _BLOCK_VALUES // (tensor.row_group * math.prod(tensor.shape[1:])))
     for start in range(0, tensor.shape[0], step):
         rows = tensor.rows(start, min(start + step, tensor.shape[0]))

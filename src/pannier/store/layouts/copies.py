@@ -14,7 +14,7 @@ from filelock import FileLock
 from pannier.store import disk, staging
 from pannier.store.header import Header, read_range
 from pannier.store.layouts import rules, writing
-from pannier.store.layouts.draft import Draft
+from pannier.store.layouts.rewrite import Rewrite
 from pannier.store.manifest import digest_hex
 from pannier.store.model import StoredModel
 from pannier.units import format_size
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # Given a copy and a name for it, returns the path to use: a link that outlives the copy's removal, or the copy's own.
 Keep = Callable[[Path, str], Path]
-Makers = Mapping[str, Callable[[Header], Draft]]  # by part: "weights" or "projector"
+Makers = Mapping[str, Callable[[Header], Rewrite]]  # by part: "weights" or "projector"
 
 _PARTIAL = "partial"
 _REMEDY = "free some space or point PANNIER_CACHE at a writable folder on a larger disk"
@@ -90,8 +90,8 @@ def _kept(paths: Mapping[str, Path], keep: Keep) -> dict[str, Path]:
 
 def _make(model: StoredModel, makers: Makers, paths: Mapping[str, Path], root: Path, keep: Keep) -> dict[str, Path]:
     """Write each part outside the blob's folder, which goes if the model is removed meanwhile."""
-    drafts = {part: make(model.header) for part, make in makers.items()}
-    heads = {part: writing.encode(draft, partial(read_range, model.weights)) for part, draft in drafts.items()}
+    rewrites = {part: make(model.header) for part, make in makers.items()}
+    heads = {part: writing.encode(rewrite, partial(read_range, model.weights)) for part, rewrite in rewrites.items()}
     (root / _PARTIAL).unlink(missing_ok=True)
     needed_bytes, free_bytes = sum(size for _, size in heads.values()), shutil.disk_usage(root).free
     if needed_bytes > free_bytes:
@@ -102,8 +102,8 @@ def _make(model: StoredModel, makers: Makers, paths: Mapping[str, Path], root: P
     log.info("Adapting %s from Ollama's layout, once: %s in the cache folder.", model.name, format_size(needed_bytes))
     made = {}
     try:
-        for part, draft in drafts.items():
-            writing.write(draft, heads[part][0], model.shards, root / _PARTIAL)
+        for part, rewrite in rewrites.items():
+            writing.write(rewrite, heads[part][0], model.shards, root / _PARTIAL)
             made[part] = _publish(root / _PARTIAL, paths[part], keep)
     finally:
         (root / _PARTIAL).unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from pannier.errors import InvalidRequestError
 from pannier.store.ggml import ValueType
 from pannier.store.header import Header
 from pannier.store.layouts import text, vision
-from pannier.store.layouts.draft import VISION_PREFIXES, Draft
+from pannier.store.layouts.rewrite import VISION_PREFIXES, Rewrite
 
 REVISION = 1  # raise it when a rule's output changes, so that older copies are made again
 
@@ -17,8 +17,8 @@ Sign = Callable[[Header], bool]
 @dataclass(frozen=True, slots=True)
 class Rule:
     applies: Sign
-    text: Callable[[Header], Draft]
-    vision: Callable[[Header], Draft] | None = None
+    text: Callable[[Header], Rewrite]
+    vision: Callable[[Header], Rewrite] | None = None
 
 
 def has_vision(header: Header) -> bool:

@@ -1,16 +1,16 @@
 """How each layout's language model differs from what upstream llama.cpp reads."""
 
 from pannier.store.header import Header
-from pannier.store.layouts.draft import Draft
+from pannier.store.layouts.rewrite import Rewrite
 
 _PRE, _TOKENS, _TYPES = "tokenizer.ggml.pre", "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 _CONTROL = 3  # a token type
 _LLAMA3_END_OF_TEXT, _LLAMA3_END_OF_TURN = 128001, 128009
 
 
-def gemma3(source: Header) -> Draft:
-    draft, old = Draft.of_text(source), source.of_architecture
-    draft.default(
+def gemma3(source: Header) -> Rewrite:
+    rewrite, old = Rewrite.of_text(source), source.of_architecture
+    rewrite.default(
         {
             "attention.layer_norm_rms_epsilon": 1e-6,
             "rope.freq_base": old("rope.global.freq_base", 1e6),
@@ -18,46 +18,46 @@ def gemma3(source: Header) -> Draft:
         }
     )
     if old("context_length") >= 131072:  # 4B and up; Ollama has the factor in its code
-        draft.default({"rope.scaling.type": "linear", "rope.scaling.factor": 8.0})
-    draft.keys.setdefault("tokenizer.ggml.add_space_prefix", False)
-    rows = draft.tensors["token_embd.weight"].shape[1]
+        rewrite.default({"rope.scaling.type": "linear", "rope.scaling.factor": 8.0})
+    rewrite.keys.setdefault("tokenizer.ggml.add_space_prefix", False)
+    rows = rewrite.tensors["token_embd.weight"].shape[1]
     arrays = {key: source.array(key)[:rows] for key in (_TOKENS, _TYPES, "tokenizer.ggml.scores")}
     for index, token in enumerate(arrays[_TOKENS]):
         if token in ("<start_of_image>", "<end_of_image>"):  # llama.cpp puts them around an image as text
             arrays[_TYPES][index] = _CONTROL
-    draft.keys |= arrays
-    return draft
+    rewrite.keys |= arrays
+    return rewrite
 
 
-def qwen35(source: Header) -> Draft:
-    draft = Draft.of_text(source)
+def qwen35(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source)
     if isinstance(counts := source.of_architecture("attention.head_count_kv"), list):
-        draft.set({"attention.head_count_kv": max(counts)})
-        draft.default({"attention.recurrent_layers": [count == 0 for count in counts]})
-    _set_rope_sections(draft, source.of_architecture("rope.dimension_sections", [11, 11, 10]))
-    draft.rename({r"\.ssm_dt$": ".ssm_dt.bias"})
-    draft.tensors = {name: piece for name, piece in draft.tensors.items() if not name.startswith("mtp.")}
-    return draft
+        rewrite.set({"attention.head_count_kv": max(counts)})
+        rewrite.default({"attention.recurrent_layers": [count == 0 for count in counts]})
+    _set_rope_sections(rewrite, source.of_architecture("rope.dimension_sections", [11, 11, 10]))
+    rewrite.rename({r"\.ssm_dt$": ".ssm_dt.bias"})
+    rewrite.tensors = {name: piece for name, piece in rewrite.tensors.items() if not name.startswith("mtp.")}
+    return rewrite
 
 
-def gptoss(source: Header) -> Draft:
-    draft = Draft.of_text(source, "gpt-oss")
-    draft.default({"rope.scaling.type": "yarn"})
-    draft.keys[_PRE] = "gpt-4o"
-    draft.rename(
+def gptoss(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source, "gpt-oss")
+    rewrite.default({"rope.scaling.type": "yarn"})
+    rewrite.keys[_PRE] = "gpt-4o"
+    rewrite.rename(
         {
             r"\.attn_out\.": ".attn_output.",
             r"\.attn_sinks$": ".attn_sinks.weight",
             r"\.ffn_norm\.": ".post_attention_norm.",
         }
     )
-    _default_expert_width(draft)
-    return draft
+    _default_expert_width(rewrite)
+    return rewrite
 
 
-def mistral3(source: Header) -> Draft:
-    draft, old = Draft.of_text(source), source.of_architecture
-    draft.default(
+def mistral3(source: Header) -> Rewrite:
+    rewrite, old = Rewrite.of_text(source), source.of_architecture
+    rewrite.default(
         {
             "rope.scaling.yarn_beta_fast": old("rope.scaling.beta_fast") or None,
             "rope.scaling.yarn_beta_slow": old("rope.scaling.beta_slow") or None,
@@ -66,26 +66,26 @@ def mistral3(source: Header) -> Draft:
         }
     )
     if old("rope.scaling.type") in ("", "default"):  # llama.cpp aborts on these
-        draft.set({"rope.scaling.type": "none"})
-    _default_pre_tokenizer(draft, "tekken")
-    return draft
+        rewrite.set({"rope.scaling.type": "none"})
+    _default_pre_tokenizer(rewrite, "tekken")
+    return rewrite
 
 
-def qwen25vl(source: Header) -> Draft:
-    draft = Draft.of_text(source, "qwen2vl")
-    _set_rope_sections(draft, source.of_architecture("rope.mrope_section", [16, 24, 24]))
-    _default_pre_tokenizer(draft, "qwen2")
-    return draft
+def qwen25vl(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source, "qwen2vl")
+    _set_rope_sections(rewrite, source.of_architecture("rope.mrope_section", [16, 24, 24]))
+    _default_pre_tokenizer(rewrite, "qwen2")
+    return rewrite
 
 
-def qwen3vl(source: Header) -> Draft:
-    draft = Draft.of_text(source)
-    _set_rope_sections(draft, source.of_architecture("rope.mrope_section", [24, 20, 20]))
-    draft.default({"n_deepstack_layers": len(source.of_architecture("vision.deepstack_visual_indexes", []))})
+def qwen3vl(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source)
+    _set_rope_sections(rewrite, source.of_architecture("rope.mrope_section", [24, 20, 20]))
+    rewrite.default({"n_deepstack_layers": len(source.of_architecture("vision.deepstack_visual_indexes", []))})
     if source.architecture == "qwen3vlmoe":
-        _default_expert_width(draft)
-    _default_pre_tokenizer(draft, "qwen2")
-    return draft
+        _default_expert_width(rewrite)
+    _default_pre_tokenizer(rewrite, "qwen2")
+    return rewrite
 
 
 def llama3_overrides(source: Header) -> dict[str, int | str]:
@@ -101,17 +101,17 @@ def llama3_overrides(source: Header) -> dict[str, int | str]:
     )
 
 
-def _set_rope_sections(draft: Draft, sections: list[int]) -> None:
-    draft.set({"rope.dimension_sections": [*sections, 0][:4]})
+def _set_rope_sections(rewrite: Rewrite, sections: list[int]) -> None:
+    rewrite.set({"rope.dimension_sections": [*sections, 0][:4]})
 
 
-def _default_expert_width(draft: Draft) -> None:
-    draft.default({"expert_feed_forward_length": draft.tensors["blk.0.ffn_gate_exps.weight"].shape[1]})
+def _default_expert_width(rewrite: Rewrite) -> None:
+    rewrite.default({"expert_feed_forward_length": rewrite.tensors["blk.0.ffn_gate_exps.weight"].shape[1]})
 
 
-def _default_pre_tokenizer(draft: Draft, name: str) -> None:
-    if _lacks_pre_tokenizer(draft.source):
-        draft.keys[_PRE] = name
+def _default_pre_tokenizer(rewrite: Rewrite, name: str) -> None:
+    if _lacks_pre_tokenizer(rewrite.source):
+        rewrite.keys[_PRE] = name
 
 
 def _lacks_pre_tokenizer(source: Header) -> bool:

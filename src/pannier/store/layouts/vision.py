@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from pannier.store.header import Header
-from pannier.store.layouts.draft import Draft, Value, interleaved, joined, row, widened
+from pannier.store.layouts.rewrite import Rewrite, Value, interleaved, joined, row, widened
 
 _HALF: dict[str, Value] = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _CLIP: dict[str, Value] = {
@@ -14,7 +14,7 @@ _CLIP: dict[str, Value] = {
 _PATCHES = "v.patch_embd.weight"
 
 
-def gemma3(source: Header) -> Draft:
+def gemma3(source: Header) -> Rewrite:
     renames = {
         r"^v\.(patch|position)_embedding": r"v.\1_embd",
         r"^v\.post_layernorm": "v.post_ln",
@@ -27,7 +27,7 @@ def gemma3(source: Header) -> Draft:
     return _finished(_projector(source, "gemma3", "gelu", renames, _HALF))
 
 
-def mistral3(source: Header) -> Draft:
+def mistral3(source: Header) -> Rewrite:
     renames = {
         r"^v\.patch_conv": "v.patch_embd",
         r"^v\.encoder_norm": "v.pre_ln",
@@ -40,17 +40,17 @@ def mistral3(source: Header) -> Draft:
     }
     merge = source.of_architecture("spatial_merge_size", 2)
     defaults = {**_CLIP, "attention.layer_norm_epsilon": 1e-5, "spatial_merge_size": merge}
-    draft = _projector(source, "pixtral", "silu", renames, defaults)
-    for name, piece in draft.tensors.items():
+    rewrite = _projector(source, "pixtral", "silu", renames, defaults)
+    for name, piece in rewrite.tensors.items():
         if name.endswith((".attn_q.weight", ".attn_k.weight")):
-            draft.tensors[name] = interleaved(piece, source.of_architecture("vision.attention.head_count"))
+            rewrite.tensors[name] = interleaved(piece, source.of_architecture("vision.attention.head_count"))
     embeddings = {tensor.name: tensor for tensor in source.tensors}["token_embd.weight"]
     line_break = source.array("tokenizer.ggml.tokens").index("[IMG_BREAK]")
-    draft.tensors["v.token_embd.img_break"] = widened(row(embeddings, line_break))
-    return _finished(draft)
+    rewrite.tensors["v.token_embd.img_break"] = widened(row(embeddings, line_break))
+    return _finished(rewrite)
 
 
-def qwen25vl(source: Header) -> Draft:
+def qwen25vl(source: Header) -> Rewrite:
     renames = {
         r"^v\.merger\.ln_q": "v.post_ln",
         r"^v\.merger\.mlp": "mm",
@@ -62,7 +62,7 @@ def qwen25vl(source: Header) -> Draft:
     return _finished(_projector(source, "qwen2.5vl_merger", "silu", renames, defaults))
 
 
-def qwen3vl(source: Header) -> Draft:
+def qwen3vl(source: Header) -> Rewrite:
     """Qwen3.5 has the same encoder, without the taps for deep stacking."""
     taps = source.of_architecture("vision.deepstack_visual_indexes", [])
     renames = {
@@ -76,40 +76,40 @@ def qwen3vl(source: Header) -> Draft:
         r"\.norm(\d)": r".ln\1",
         **{rf"^v\.deepstack_merger\.{n}\.(linear_)?": f"v.deepstack.{layer}." for n, layer in enumerate(taps)},
     }
-    draft = _projector(source, "qwen3vl_merger", "gelu", renames, _HALF)
-    for query in [name for name in draft.tensors if ".attn_q." in name]:
-        parts = [draft.tensors.pop(query.replace("attn_q", f"attn_{letter}")) for letter in "qkv"]
-        draft.tensors[query.replace("attn_q", "attn_qkv")] = joined(parts)
-    patch, _, frames, planes = draft.tensors[_PATCHES].shape
-    frame = replace(draft.tensors[_PATCHES], shape=(patch, patch, 3, planes // 3))
-    draft.tensors[_PATCHES] = widened(frame, lambda values: values.reshape(planes, frames, -1)[:, 0])
-    draft.tensors[f"{_PATCHES}.1"] = widened(frame, lambda values: values.reshape(planes, frames, -1)[:, 1])
-    draft.default({"vision.image_size": patch * math.isqrt(draft.tensors["v.position_embd.weight"].shape[1])})
-    return _finished(draft)
+    rewrite = _projector(source, "qwen3vl_merger", "gelu", renames, _HALF)
+    for query in [name for name in rewrite.tensors if ".attn_q." in name]:
+        parts = [rewrite.tensors.pop(query.replace("attn_q", f"attn_{letter}")) for letter in "qkv"]
+        rewrite.tensors[query.replace("attn_q", "attn_qkv")] = joined(parts)
+    patch, _, frames, planes = rewrite.tensors[_PATCHES].shape
+    frame = replace(rewrite.tensors[_PATCHES], shape=(patch, patch, 3, planes // 3))
+    rewrite.tensors[_PATCHES] = widened(frame, lambda values: values.reshape(planes, frames, -1)[:, 0])
+    rewrite.tensors[f"{_PATCHES}.1"] = widened(frame, lambda values: values.reshape(planes, frames, -1)[:, 1])
+    rewrite.default({"vision.image_size": patch * math.isqrt(rewrite.tensors["v.position_embd.weight"].shape[1])})
+    return _finished(rewrite)
 
 
 def _projector(
     source: Header, kind: str, activation: str, renames: dict[str, str], defaults: dict[str, Value]
-) -> Draft:
-    draft = Draft.of_vision(source)
-    draft.rename(renames)
-    draft.set({"projector_type": kind, "has_vision_encoder": True, f"use_{activation}": True})
+) -> Rewrite:
+    rewrite = Rewrite.of_vision(source)
+    rewrite.rename(renames)
+    rewrite.set({"projector_type": kind, "has_vision_encoder": True, f"use_{activation}": True})
     prefix = f"{source.architecture}."
     for key, stored in source.fields.items():
         if key.startswith(f"{prefix}vision.") and source.metadata[key]:  # the converter writes 0 for what it lacks
-            draft.keys[f"clip.{key.removeprefix(prefix)}"] = stored
+            rewrite.keys[f"clip.{key.removeprefix(prefix)}"] = stored
     derived: dict[str, Value] = {
         "projection_dim": source.of_architecture("embedding_length"),
-        "feed_forward_length": draft.tensors["v.blk.0.ffn_up.weight"].shape[1],
+        "feed_forward_length": rewrite.tensors["v.blk.0.ffn_up.weight"].shape[1],
         "attention.layer_norm_epsilon": 1e-6,
     }
-    draft.default({f"vision.{key}": value for key, value in (derived | defaults).items()})
-    return draft
+    rewrite.default({f"vision.{key}": value for key, value in (derived | defaults).items()})
+    return rewrite
 
 
-def _finished(draft: Draft) -> Draft:
+def _finished(rewrite: Rewrite) -> Rewrite:
     """Some backends can only convolve and add these in F32."""
     for name in (_PATCHES, f"{_PATCHES}.1", "v.position_embd.weight"):
-        if name in draft.tensors and not draft.tensors[name].rework:
-            draft.tensors[name] = widened(draft.tensors[name])
-    return draft
+        if name in rewrite.tensors and not rewrite.tensors[name].rework:
+            rewrite.tensors[name] = widened(rewrite.tensors[name])
+    return rewrite

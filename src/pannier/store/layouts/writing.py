@@ -1,4 +1,4 @@
-"""Writes a draft, streaming from the source, so that a file system that can share blocks between files does."""
+"""Writes a rewrite, streaming from the source, so that a file system that can share blocks between files does."""
 
 import os
 import struct
@@ -11,7 +11,7 @@ from typing import BinaryIO
 from pannier.store import shards
 from pannier.store.ggml import ValueType
 from pannier.store.header import Field, ReadRange, Tensor, aligned
-from pannier.store.layouts.draft import Draft, Value
+from pannier.store.layouts.rewrite import Rewrite, Value
 from pannier.store.merging import tensor_entry
 
 BLOCK_BYTES = 4096
@@ -21,18 +21,18 @@ _SCALARS = {bool: (ValueType.BOOL, "?"), int: (ValueType.UINT32, "I"), float: (V
 _ITEMS = _SCALARS | {int: (ValueType.INT32, "i")}
 
 
-def encode(draft: Draft, read: ReadRange) -> tuple[bytes, int]:
+def encode(rewrite: Rewrite, read: ReadRange) -> tuple[bytes, int]:
     """The bytes that come before the tensors, and the size of the whole file. `read` gives the source's header.
 
     Blocks can be shared only where data lies at the same place within a block in both files. Tensors must follow
     each other without gaps, so the header is padded to suit as many of their bytes as one shift can.
     """
-    source = draft.source
+    source = rewrite.source
     original = read(0, source.data_offset)
-    keys = {"general.alignment": source.alignment, **draft.keys}
+    keys = {"general.alignment": source.alignment, **rewrite.keys}
     entries = [_string(key) + _stored(value, original) for key, value in keys.items() if key != _PADDING]
     infos, offset, shifts = [], 0, Counter({0: 0})
-    for name, piece in draft.tensors.items():
+    for name, piece in rewrite.tensors.items():
         infos.append(tensor_entry(Tensor(name, piece.type, piece.shape, offset, piece.size), offset))
         if not piece.rework:
             shifts[(source.data_offset + piece.sources[0].offset - offset) % BLOCK_BYTES] += piece.size
@@ -47,12 +47,12 @@ def encode(draft: Draft, read: ReadRange) -> tuple[bytes, int]:
     return padded, len(padded) + offset
 
 
-def write(draft: Draft, head: bytes, source_paths: Sequence[Path], target: Path) -> None:
+def write(rewrite: Rewrite, head: bytes, source_paths: Sequence[Path], target: Path) -> None:
     """The source is one file, or the shards of a split one."""
     sizes = [path.stat().st_size for path in source_paths]
 
     def opened(tensor: Tensor) -> BinaryIO:
-        index, start = shards.locate(sizes, draft.source.data_offset + tensor.offset)
+        index, start = shards.locate(sizes, rewrite.source.data_offset + tensor.offset)
         file = source_paths[index].open("rb")
         file.seek(start)
         return file
@@ -63,14 +63,14 @@ def write(draft: Draft, head: bytes, source_paths: Sequence[Path], target: Path)
 
     with target.open("wb") as out:
         out.write(head)
-        for piece in draft.tensors.values():
+        for piece in rewrite.tensors.values():
             if piece.rework:
                 out.write(piece.rework([read(part) for part in piece.sources]))
             else:
                 for part in piece.sources:
                     with opened(part) as source:
                         _copy(source, source.tell(), part.size, out)
-            out.write(bytes(-piece.size % draft.source.alignment))
+            out.write(bytes(-piece.size % rewrite.source.alignment))
 
 
 def _copy(source: BinaryIO, start: int, size: int, out: BinaryIO) -> None:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from pannier.errors import InvalidRequestError, NotFoundError
+from pannier.store.create.quantizing import quantization_named
+from pannier.store.create.sources import checkpoint_files, parts_of
 from pannier.store.names import DEFAULT_TAG
-from pannier.store.quantizing import quantization_named
-from pannier.store.sources import checkpoint_files, parts_of
 
 TEXT_FILES = ("template", "system", "params")  # with which a repository can set those layers
 

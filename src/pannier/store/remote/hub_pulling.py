@@ -11,7 +11,9 @@ import msgspec
 
 from pannier.errors import InvalidRequestError, NotFoundError
 from pannier.store import disk
-from pannier.store.creating import Creation, finish
+from pannier.store.create.creating import Creation, finish
+from pannier.store.create.layers import File, LayerMaker
+from pannier.store.create.sources import is_checkpoint
 from pannier.store.model import DamagedError
 from pannier.store.names import Name
 from pannier.store.progress import Progress, Report, tell
@@ -20,9 +22,7 @@ from pannier.store.remote.choosing import TEXT_FILES, import_type
 from pannier.store.remote.download import Remote
 from pannier.store.remote.hub import Hub
 from pannier.store.remote.web import MAX_DOCUMENT_BYTES, Policy
-from pannier.store.sources import is_checkpoint
 from pannier.store.store import Store
-from pannier.store.weights import File, Intake
 
 
 def pull(store: Store, name: Name, policy: Policy, report: Report) -> None:
@@ -40,7 +40,7 @@ def pull(store: Store, name: Name, policy: Policy, report: Report) -> None:
             texts = _texts(remotes)
             files = _download(store, weights, folder, report)
             with store.blobs.scratch() as scratch:
-                layers = Intake(store.blobs, scratch, report, import_as=None).layers(files, quantization)
+                layers = LayerMaker(store.blobs, scratch, report, import_as=None).layers(files, quantization)
             finish(store, name, layers, texts, report, source=source)
 
 

@@ -8,6 +8,7 @@ from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files
 from pannier.settings import Settings
 from pannier.store import merging, shards
+from pannier.store.create.sources import is_checkpoint
 from pannier.store.header import MAX_HEADER_BYTES, parse_header, read_header, read_range
 from pannier.store.layouts import rules, writing
 from pannier.store.names import Name
@@ -17,7 +18,6 @@ from pannier.store.remote.download import Remote
 from pannier.store.remote.pulling import remote_name
 from pannier.store.remote.registry import Registry
 from pannier.store.remote.web import Policy
-from pannier.store.sources import is_checkpoint
 
 
 def stand_in(name: str, settings: Settings, folder: Path) -> Files:

@@ -9,8 +9,8 @@ from typing import Any
 
 from pannier import options
 from pannier.errors import InvalidRequestError
-from pannier.store.modelfile import Instruction, ModelfileError, parse
-from pannier.store.sources import checkpoint_files, parts_of
+from pannier.store.create.modelfile import Instruction, ModelfileError, parse
+from pannier.store.create.sources import checkpoint_files, parts_of
 
 MAX_BYTES = 64 << 20
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from pannier.errors import InvalidRequestError
 from pannier.store import disk, merging, shards
 from pannier.store.blobs import Blobs
+from pannier.store.create.quantizing import quantize
+from pannier.store.create.sources import is_checkpoint, parts_of
 from pannier.store.header import Header, HeaderError, read_header
 from pannier.store.manifest import LAYER_PREFIX, Layer
 from pannier.store.progress import Meter, Progress, Report
-from pannier.store.quantizing import quantize
-from pannier.store.sources import is_checkpoint, parts_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class File:
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
+class LayerMaker:
     """Files that are not yet blobs are consumed: they are moved into the store or, once merged, deleted."""
 
     blobs: Blobs

@@ -12,14 +12,14 @@ from pannier import options
 from pannier.errors import InvalidRequestError
 from pannier.store import shards
 from pannier.store.blobs import Blobs
+from pannier.store.create.layers import File, LayerMaker
+from pannier.store.create.quantizing import quantization_named
 from pannier.store.header import Header, read_header
 from pannier.store.manifest import CONFIG_TYPE, LAYER_PREFIX, Config, Layer, Manifest, digest_hex
 from pannier.store.model import MAX_TEXT_LAYER_BYTES, StoredModel
 from pannier.store.names import Name, parse_name
 from pannier.store.progress import Progress, Report, tell
-from pannier.store.quantizing import quantization_named
 from pannier.store.store import Store
-from pannier.store.weights import File, Intake
 
 _ROLES = ("system", "user", "assistant", "tool")
 _REPEATABLE = ("adapter", "license")
@@ -82,7 +82,7 @@ class Creation(Struct, frozen=True, kw_only=True):
 def create(store: Store, creation: Creation, report: Report) -> None:
     parent = store.get(creation.parent) if creation.parent else None
     with store.blobs.scratch() as folder:
-        layers = _weights(creation, parent, Intake(store.blobs, folder, report))
+        layers = _weights(creation, parent, LayerMaker(store.blobs, folder, report))
     finish(store, parse_name(creation.model or creation.name), layers, creation, report, parent=parent)
 
 
@@ -109,22 +109,22 @@ def finish(
     tell(report, store.put(name, msgspec.json.encode(manifest)))
 
 
-def _weights(creation: Creation, parent: StoredModel | None, intake: Intake) -> list[Layer]:
+def _weights(creation: Creation, parent: StoredModel | None, maker: LayerMaker) -> list[Layer]:
     """The parent's layers, with those of the uploaded files added."""
     quantization = _quantization(creation.quantize or creation.quantization)
     layers = [structs.replace(each, origin=parent.name) for each in parent.manifest.layers or ()] if parent else []
     if creation.files:
-        layers = _with(layers, intake.layers(_uploaded(creation.files, intake.blobs), quantization))
-    paths = _weight_paths(intake.blobs, layers)
+        layers = _with(layers, maker.layers(_uploaded(creation.files, maker.blobs), quantization))
+    paths = _weight_paths(maker.blobs, layers)
     if not paths:
         raise InvalidRequestError("there are no weights here, only a projector or an adapter; add the model's GGUF")
     header = shards.read(paths)
     if quantization and header.file_type != quantization:
-        layers = _with(layers, [intake.quantized(paths, quantization)])
+        layers = _with(layers, [maker.quantized(paths, quantization)])
     if creation.adapters:
-        layers = _with(layers, intake.adapters(_uploaded(creation.adapters, intake.blobs), header))
+        layers = _with(layers, maker.adapters(_uploaded(creation.adapters, maker.blobs), header))
     if creation.draft_files:
-        drafts = intake.layers(_uploaded(creation.draft_files, intake.blobs), _quantization(creation.draft_quantize))
+        drafts = maker.layers(_uploaded(creation.draft_files, maker.blobs), _quantization(creation.draft_quantize))
         layers = _with(layers, [structs.replace(drafts[0], media_type=LAYER_PREFIX + "draft")])
     return layers
 

@@ -1,4 +1,4 @@
-"""A GGUF that is yet to be written, described as changes to another. Drafting reads no tensor data."""
+"""A GGUF that is yet to be written, described as changes to another. Describing it reads no tensor data."""
 
 import math
 import re
@@ -34,26 +34,26 @@ class Piece:
 
 
 @dataclass(slots=True)
-class Draft:
+class Rewrite:
     source: Header
     architecture: str
     keys: dict[str, Field | Value] = field(default_factory=dict)  # a Field is copied from the source byte for byte
     tensors: dict[str, Piece] = field(default_factory=dict)
 
     @classmethod
-    def of_text(cls, source: Header, architecture: str | None = None) -> "Draft":
+    def of_text(cls, source: Header, architecture: str | None = None) -> "Rewrite":
         """Everything but the vision encoder, perhaps under another architecture's name."""
-        draft = cls(source, architecture or source.architecture)
-        draft.keys = dict(source.fields)
-        draft.tensors = {t.name: whole(t) for t in source.tensors if not t.name.startswith(VISION_PREFIXES)}
+        rewrite = cls(source, architecture or source.architecture)
+        rewrite.keys = dict(source.fields)
+        rewrite.tensors = {t.name: whole(t) for t in source.tensors if not t.name.startswith(VISION_PREFIXES)}
         if architecture:
-            draft.keys["general.architecture"] = architecture
-            for key in [key for key in draft.keys if key.startswith(f"{source.architecture}.")]:
-                draft.keys[architecture + key.removeprefix(source.architecture)] = draft.keys.pop(key)
-        return draft
+            rewrite.keys["general.architecture"] = architecture
+            for key in [key for key in rewrite.keys if key.startswith(f"{source.architecture}.")]:
+                rewrite.keys[architecture + key.removeprefix(source.architecture)] = rewrite.keys.pop(key)
+        return rewrite
 
     @classmethod
-    def of_vision(cls, source: Header) -> "Draft":
+    def of_vision(cls, source: Header) -> "Rewrite":
         tensors = {t.name: whole(t) for t in source.tensors if t.name.startswith(VISION_PREFIXES)}
         return cls(source, "clip", {"general.architecture": "clip"}, tensors)
 
