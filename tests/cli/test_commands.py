@@ -1,6 +1,7 @@
 """The commands against the real server."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -183,7 +184,8 @@ def is_alive(process):
 
 def test_private_server_that_cannot_start_says_why(serverless, tmp_path):
     (tmp_path / "uvicorn.py").write_text("raise ImportError('a broken install')")
+    path = os.pathsep.join(filter(None, [str(tmp_path), serverless.get("PYTHONPATH")]))
 
-    failed = pannier(serverless | {"PYTHONPATH": str(tmp_path)}, "list", status=1)
+    failed = pannier(serverless | {"PYTHONPATH": path}, "list", status=1)
 
     assert "did not start: ImportError: a broken install" in failed.stderr

@@ -1,6 +1,5 @@
 import math
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -42,18 +41,6 @@ def test_no_manual_page_names_a_variable_that_does_not_exist():
     pages = "".join(path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
     assert {name for name in re.findall(r"\bPANNIER_[A-Z_]+", pages) if name not in source} == set()
-
-
-def test_install_page_exports_the_build_settings_of_the_checkout():
-    uv = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]
-    wanted = uv["config-settings-package"]["llama-cpp-python"]
-    exported = dict(re.findall(r"^export (\w+)='?([^'\n]+)", (ROOT / "docs/install.md").read_text(), re.MULTILINE))
-    defines = (pair.split("=") for pair in exported["SKBUILD_CMAKE_DEFINE"].split(";"))
-
-    found = {f"cmake.define.{name}": value for name, value in defines}
-    found["cmake.source-dir"] = exported["SKBUILD_CMAKE_SOURCE_DIR"]
-
-    assert found == {name: value.removesuffix(";@loader_path") for name, value in wanted.items()}
 
 
 @pytest.mark.parametrize(

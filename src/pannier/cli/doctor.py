@@ -50,6 +50,7 @@ def _engine(_: Settings) -> Check:
     from pannier.installer import checking
 
     yield "Pannier", f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    yield "Tested with", f"llama.cpp {llama_build.pin().tag}"
     if not llama_build.has_engine():
         yield "Engine", "none yet; the first model that runs installs one, and so does `pannier engine install`"
         return
