@@ -46,5 +46,7 @@ def unused_device_warnings(*, needs_rpc: bool) -> list[str]:
 
 
 def warn_of_unused_devices(settings: Settings) -> None:
+    """Before a server starts. Only an engine can tell what it will not use, so this prepares one."""
+    prepare_engine()
     for warning in unused_device_warnings(needs_rpc=bool(settings.workers)):
         note(f"Warning: {warning}")
