@@ -10,6 +10,7 @@ from pannier import llama_build
 from pannier.cli.first_use import showing_steps
 from pannier.installer import building, source
 
+_ON = ("LLAMA_BUILD_COMMON", "LLAMA_BUILD_TOOLS")
 _OFF = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL")
 
 
@@ -20,7 +21,8 @@ def llama_server():
         with showing_steps() as report:
             tree = source.fetch(report)
         options = building.options(None, os.environ.get("CMAKE_ARGS", ""))
-        _run("cmake", "-S", tree, "-B", build, *options, "-DLLAMA_BUILD_COMMON=ON", *(f"-D{name}=OFF" for name in _OFF))
+        options += [*(f"-D{name}=ON" for name in _ON), *(f"-D{name}=OFF" for name in _OFF)]
+        _run("cmake", "-S", tree, "-B", build, *options)
         _run("cmake", "--build", build, "--target", "llama-server", "-j", str(os.cpu_count()))
     return program
 

@@ -19,7 +19,8 @@ _OPTIONS = {
     "BUILD_SHARED_LIBS": "ON",
     "GGML_RPC": "ON",
     "LLAMA_BUILD_MTMD": "ON",
-    "LLAMA_BUILD_COMMON": "OFF",  # and with it the tools, tests and examples
+    "LLAMA_BUILD_COMMON": "OFF",
+    "LLAMA_BUILD_TOOLS": "OFF",
     "LLAMA_BUILD_APP": "OFF",
     # The libraries are moved afterwards. They must still find each other, and the GPU toolkit's.
     "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
