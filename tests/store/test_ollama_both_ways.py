@@ -1,7 +1,5 @@
 """One store and one registry, with the real `ollama` program on the other side."""
 
-import os
-
 import pytest
 
 from pannier.store.remote import pulling, pushing
@@ -113,8 +111,8 @@ def test_older_ollama_serves_keeps_replaces_and_removes_a_list_that_pannier_pull
         store.copy(name, other)
     store.delete(name)
     blobs = stores.blob_names(store)
-    for blob in (*blobs, store.blobs.path(stores.blob(store, b"orphan")["digest"])):
-        os.utime(store.blobs.folder / blob, (0, 0))
+    stores.blob(store, b"orphan")
+    stores.age_blobs(store)
 
     with ollama.serving(tmp_path) as real:
         assert stores.blob_names(store) == blobs  # it has pruned the orphan and nothing else

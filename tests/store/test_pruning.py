@@ -1,4 +1,3 @@
-import os
 import shutil
 from pathlib import Path
 
@@ -21,13 +20,8 @@ def orphan(store, tmp_path):
     )
     stores.name_new(store, "b/latest", stores.manifest_list(store, *children))
     path = store.blobs.path(stores.blob(store, b"orphan")["digest"])
-    age(store)
+    stores.age_blobs(store)
     return path
-
-
-def age(store):
-    for name in blob_names(store):
-        os.utime(store.blobs.folder / name, (0, 0))
 
 
 def files_in(folder):
@@ -41,7 +35,7 @@ def test_it_shows_and_then_removes_the_same_things_and_nothing_else(store, orpha
     for path in ("staging/pull-1/data", "staging/scratch-1/upload", f"sha256-{'0' * 64}-partial"):
         (store.blobs.folder / path).parent.mkdir(exist_ok=True)
         (store.blobs.folder / path).write_text("half")
-    age(store)
+    stores.age_blobs(store)
     before = files_in(tmp_path)
 
     shown = prune(store, remove=False)

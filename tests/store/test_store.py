@@ -13,7 +13,7 @@ from pannier.store.disk import DiskError
 from pannier.store.model import DamagedError
 from pannier.store.store import Store
 from tests.support.ggufs import assert_sound, make, small
-from tests.support.stores import blob_names
+from tests.support.stores import age_blobs, blob_names
 
 
 @pytest.fixture
@@ -67,9 +67,7 @@ def test_no_blob_is_removed_while_a_manifest_is_unreadable(store, weights, damag
     make(store, "a", weights)
     store.copy("a", "b")
     (store.root / "manifests/registry.ollama.ai/library/b/latest").write_bytes(damage)
-    before = blob_names(store)
-    for name in before:
-        os.utime(store.blobs.folder / name, (0, 0))
+    before = age_blobs(store)
 
     store.delete("a")
     store.tidy()
@@ -94,9 +92,7 @@ def test_model_that_only_a_new_ollama_names_keeps_its_blobs(store, weights):
     link = store.root / "manifests-v2/ollama.com/library/mine/latest"
     link.parent.mkdir(parents=True)
     link.symlink_to(f"../../../../blobs/{store.blobs.path(own.digest).name}")
-    before = blob_names(store)
-    for name in before:
-        os.utime(store.blobs.folder / name, (0, 0))
+    before = age_blobs(store)
 
     store.delete("a")
     store.tidy()
@@ -116,6 +112,20 @@ def test_blobs_are_freed_only_if_the_whole_store_is_understood(store, weights, s
     notice = store.delete("a")
 
     assert model.weights.exists() == (stray.partition("/")[0] in notice) == is_kept
+
+
+def test_blob_that_the_system_will_not_remove_is_reported_and_the_model_still_goes(store, weights, monkeypatch):
+    model, unlink = make(store, "a", weights), os.unlink
+
+    def refusing(path, **keywords):
+        if str(path) == str(model.weights):
+            raise PermissionError(errno.EACCES, "In use")
+        unlink(path, **keywords)
+
+    monkeypatch.setattr(os, "unlink", refusing)
+
+    assert "kept 1 blob(s) because the system would not remove them (In use)" in store.delete("a")
+    assert (store.models(), blob_names(store)) == ([], {model.weights.name})
 
 
 def test_tidy_removes_only_what_pannier_left_half_written(store, weights):

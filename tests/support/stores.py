@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 
 from pannier.store.manifest import CONFIG_TYPE, LAYER_PREFIX, LIST_TYPE, MANIFEST_TYPE
 
@@ -88,6 +89,13 @@ def digest_of(document):
 
 def blob_names(store):
     return {path.name for path in store.blobs.folder.glob("sha256-*")}
+
+
+def age_blobs(store):
+    """Make every blob old enough to be pruned, and return their names."""
+    for name in (names := blob_names(store)):
+        os.utime(store.blobs.folder / name, (0, 0))
+    return names
 
 
 def entries(store):

@@ -88,7 +88,8 @@ def _modified_at(model: StoredModel) -> str:
 async def show(request: Request) -> Response:
     asked, parts = await read(request, ShowBody), backend(request)
     model = parts.store.get(asked.model)
-    reply = await asyncio.to_thread(_describe, model, asked, parts.settings, is_local(request))
+    with model.reading("its weights"):  # long arrays are read only now
+        reply = await asyncio.to_thread(_describe, model, asked, parts.settings, is_local(request))
     if request.headers.get("user-agent", "").startswith("GitHubCopilotChat/"):
         reply["model_info"]["general.basename"] = asked.model  # it labels models by this key
     return json_reply(reply)

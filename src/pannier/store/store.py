@@ -15,7 +15,6 @@ from pannier.store.manifest import LIST_TYPE, MANIFEST_TYPE, parse_manifest
 from pannier.store.model import StoredModel
 from pannier.store.names import Name, digest_in, parse_name
 from pannier.store.trees import Trees
-from pannier.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -142,22 +141,24 @@ class Store:
         found = references.survey(self.root, self.cache_dir)
         if not found.doubts and self._remove_shadows(candidates - found.named_manifests):
             found = references.survey(self.root, self.cache_dir)
-        kept_bytes, reason = 0, next(iter(found.doubts), "")
-        for digest in (f"sha256:{digits}" for digits in candidates - found.needed):
-            if found.doubts:
-                kept_bytes += self.blobs.size(digest) or 0
-                continue
+        unused = [f"sha256:{digits}" for digits in candidates - found.needed]
+        reason = found.doubts[0] if found.doubts else self._remove_blobs(unused)
+        if not reason or not (kept := sum(self.blobs.size(digest) is not None for digest in unused)):
+            return ""
+        notice = f"kept {kept} blob(s) because {reason}; once that is mended, run `pannier prune`"
+        log.warning("The store %s.", notice)
+        return notice
+
+    def _remove_blobs(self, digests: Iterable[str]) -> str:
+        """Return why some are still there, if they are."""
+        reason = ""
+        for digest in digests:
             try:
                 self.blobs.path(digest).unlink(missing_ok=True)
                 layouts.forget(digest, self.cache_dir)
             except OSError as error:  # Windows removes no file that is open
-                kept_bytes += self.blobs.size(digest) or 0
-                reason = f"they cannot be removed ({error.strerror})"
-        if not kept_bytes:
-            return ""
-        notice = f"kept {format_size(kept_bytes)} of blobs because {reason}; once that is mended, run `pannier prune`"
-        log.warning("The store %s.", notice)
-        return notice
+                reason = f"the system would not remove them ({error.strerror})"
+        return reason
 
     def _remove_shadows(self, manifests: set[str]) -> bool:
         """Remove the shadow names of those children that no list has any more, and say whether there were any."""
