@@ -36,6 +36,7 @@ BODIES = {
     "/api/show": models.ShowBody,
     "/api/copy": models.CopyBody,
     "/api/delete": models.NamedBody,
+    "/api/prune": models.PruneBody,
     "/api/create": Creation,
     **dict.fromkeys(("/api/pull", "/api/push"), models.TransferBody),
 }
