@@ -21,8 +21,6 @@ def report(weights, *device):
 
 def shares(weights, device=None):
     """The real loop, with sampling, drafting and the writing of its messages, and a clock around llama.cpp's part."""
-    import llama_cpp
-
     from pannier.engine.generate.generator import Generator
     from pannier.engine.generate.inputs import Inputs
     from pannier.engine.ipc import protocol
@@ -31,6 +29,7 @@ def shares(weights, device=None):
     from pannier.engine.llama import loading
     from pannier.engine.llama.attention import Attention
     from pannier.engine.llama.context import Context
+    from pannier.engine.llama.library import lib
     from pannier.engine.llama.vocabulary import Vocabulary
 
     native = [0.0]
@@ -44,9 +43,7 @@ def shares(weights, device=None):
 
         return call
 
-    llama_cpp.llama_decode, llama_cpp.llama_get_logits = map(
-        timed, (llama_cpp.llama_decode, llama_cpp.llama_get_logits)
-    )
+    lib.llama_process, lib.llama_get_logits = timed(lib.llama_process), timed(lib.llama_get_logits)
     Attention.choose = timed(Attention.choose, -1)  # Python that llama.cpp calls
     model = loading.load_model(Files(weights), Placement(((device, 999),) if device else ()))
     vocabulary, shape = Vocabulary(model), ContextShape(4096, 32, 512, 32)

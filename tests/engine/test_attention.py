@@ -1,19 +1,18 @@
 """The rewritten graphs, run by ggml, give what the formula for attention gives."""
 
-import ctypes
 import itertools
-from ctypes import c_float, c_void_p
 
 import numpy as np
 import pytest
 
-from pannier.engine.llama import ggml, graphs
+from pannier.engine.llama import graphs
 from pannier.engine.llama.attention import Attention
 from pannier.engine.llama.folding import fold
-from pannier.engine.llama.graphs import F16, F32, I32, Workspace, compute
+from pannier.engine.llama.graphs import F16, F32, I32, Workspace
+from pannier.engine.llama.library import lib
+from tests.support import logits  # noqa: F401 (declares ggml's attention)
 
 POOL = 1024
-flash_attention = ggml.function("ggml-base", "ggml_flash_attn_ext_rows", c_void_p, *[c_void_p] * 6, *[c_float] * 3)
 uids = itertools.count(1)
 
 
@@ -37,10 +36,10 @@ class Problem:
             *(self.tensor(F32, self.queries.swapaxes(1, 2)), self.tensor(F16, self.keys.swapaxes(0, 1))),
             *(self.tensor(F16, self.values.swapaxes(0, 1)), self.tensor(F16, self.mask), self.tensor(I32, self.rows)),
         ]
-        node = flash_attention(self.builder.context(), *inputs, 0.3, 0, cap)
-        tensor = ggml.Tensor.from_address(node)
-        tensor.data, tensor.flags = self.result.ctypes.data, graphs.COMPUTED
-        self.graph = graphs.with_nodes(graphs.Graph(uid=next(uids)), [node])
+        node = lib.ggml_flash_attn_ext_rows(self.builder.context(), *inputs, 0.3, 0, cap)
+        node.data, node.flags = self.result.ctypes.data, graphs.COMPUTED
+        self.graph = graphs.with_nodes(None, [node])
+        self.graph.uid = next(uids)
 
     def tensor(self, kind, array):
         return self.builder.tensor(kind, array.ctypes.data, array.shape[::-1], array.strides[::-1])
@@ -55,8 +54,8 @@ class Problem:
             for token in range(tokens):
                 self.mask[index, 0, token, token : depth + token + 1] = 0  # a sliding window
         chosen = attention.choose(self.graph, threads=2)
-        assert compute(backend, ctypes.addressof(chosen)) == 0
-        return chosen.nodes[: chosen.node_count] != self.graph.nodes[:1]
+        assert lib.ggml_backend_graph_compute(backend, chosen) == 0
+        return graphs.nodes_of(chosen) != graphs.nodes_of(self.graph)
 
     def expected(self):
         group = self.queries.shape[2] // self.keys.shape[1]
@@ -100,9 +99,10 @@ def test_failure_in_the_choice_of_a_graph_is_raised(backend):
     def choose(graph, threads):
         raise ZeroDivisionError
 
-    statuses, problem = [], Problem()
-    with pytest.raises(ZeroDivisionError), graphs.Detour(backend).taken(choose, 2):
-        statuses.append(compute(backend, ctypes.addressof(problem.graph)))
+    statuses, problem, hook = [], Problem(), graphs.Hook()
+    hook.attach(backend)
+    with pytest.raises(ZeroDivisionError), hook.using(choose, 2):
+        statuses.append(lib.ggml_backend_graph_compute(backend, problem.graph))
 
     assert statuses != [0]
     assert problem.run(backend, Attention(Workspace(64 << 20)))

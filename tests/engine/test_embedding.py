@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-import llama_cpp
+import gguf
 import numpy as np
 import pytest
 
@@ -25,9 +25,9 @@ def load():
     def embedder(path, batch_tokens=512, threads=1):
         shape = ContextShape(pool_tokens=512, slots=8, batch_tokens=batch_tokens, max_outputs=batch_tokens)
         model = loading.load_model(Files(str(path)), Placement())
-        stack.callback(llama_cpp.llama_model_free, model)
+        stack.callback(model.close)
         context = Context(model, shape, threads, [], 64 << 20)
-        stack.callback(llama_cpp.llama_free, context.pointer)
+        stack.callback(context.close)
         return Embedder(context)
 
     with ExitStack() as stack:
@@ -177,7 +177,7 @@ def test_reranker_with_a_template_scores_the_filled_template(load, tmp_path):
     }
     head = tensors["cls.output.weight"] = tiny.Draw(0).matrix(2, checkpoints.WIDTH)
     metadata = {key: value for key, value in header.metadata.items() if not key.startswith("general.")} | {
-        "qwen3.pooling_type": llama_cpp.LLAMA_POOLING_TYPE_RANK,
+        "qwen3.pooling_type": int(gguf.PoolingType.RANK),
         "qwen3.classifier.output_labels": ["yes", "no"],
         "tokenizer.chat_template.rerank": "<s>Query: {query}\nDocument: {document}</s>",
     }

@@ -2,7 +2,6 @@
 
 import random
 
-import llama_cpp
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -42,8 +41,8 @@ class Engine:
         self.seen, self.outputs, self.messages = [], {}, []
 
     def close(self):
-        llama_cpp.llama_free(self.context.pointer)
-        llama_cpp.llama_model_free(self.model)
+        self.context.close()
+        self.model.close()
 
     def send(self, message):
         self.messages.append(message)

@@ -1,13 +1,13 @@
 """The rewritten products, run by ggml, against numpy's."""
 
-import ctypes
-
 import gguf
 import numpy as np
 import pytest
 
-from pannier.engine.llama import ggml, graphs, products
+from pannier.engine.llama import graphs, products
 from pannier.engine.llama.graphs import F32, Workspace
+from pannier.engine.llama.library import lib
+from pannier.engine.llama.names import type_named
 from pannier.engine.llama.products import Products
 
 
@@ -33,10 +33,10 @@ def errors(kind, rows=700, width=1024, tokens=301, size=1.0, workspace_bytes=64 
         right = builder.tensor(F32, vectors.ctypes.data, (width, tokens))
         nodes.append(builder.node("mul_mat", result.ctypes.data, left, right))
     chooser = Products(Workspace(workspace_bytes))
-    graph = chooser.choose(graphs.with_nodes(graphs.Graph(), nodes), threads=1)
-    if graph.nodes[: graph.node_count] == nodes:
+    graph = chooser.choose(graphs.with_nodes(None, nodes), threads=1)
+    if graphs.nodes_of(graph) == nodes:
         return None
-    assert graphs.compute(graphs.new_backend(threads=2), ctypes.addressof(graph)) == 0
+    assert lib.ggml_backend_graph_compute(graphs.new_backend(threads=2), graph) == 0
     expected = np.array([right @ gguf.dequantize(left, kind).T for left, right in zip(weights, inputs, strict=True)])
     return np.abs(results - expected).max() / expected.std()
 
@@ -62,4 +62,4 @@ def test_choice_follows_the_timing(monkeypatch, plain_s, pays):
     clock = iter([0, plain_s, 0, 1] * 8)
     monkeypatch.setattr(products.time, "perf_counter", lambda: next(clock, 0))
 
-    assert products.pays.__wrapped__(ggml.type_named("q8_0")) == pays
+    assert products.pays.__wrapped__(type_named("q8_0")) == pays

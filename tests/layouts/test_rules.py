@@ -1,9 +1,9 @@
 import gguf
-import llama_cpp
 import numpy as np
 import pytest
 
 from pannier.engine.llama import loading
+from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files, Placement
 from pannier.store import layouts
@@ -93,10 +93,8 @@ def test_early_llama3_gets_its_tokenizer_and_end_token_without_a_copy(store, tmp
     model = stored(store, "llama3", model=path)
 
     def read_as(files):
-        loaded = loading.load_model(files, Placement(), dry=True)
-        vocab, tokens = llama_cpp.llama_model_get_vocab(loaded), (llama_cpp.llama_token * 4)()
-        count = llama_cpp.llama_tokenize(vocab, b"a.\n", 3, tokens, 4, False, False)
-        return tokens[:count], llama_cpp.llama_vocab_eos(vocab)
+        vocabulary = Vocabulary(loading.load_model(files, Placement(), dry=True))
+        return vocabulary.tokenize("a.\n", parse_special=False), vocabulary.eos
 
     files = layouts.runnable(model, store.cache_dir)
 

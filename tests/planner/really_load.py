@@ -2,30 +2,29 @@
 
 import sys
 
-import llama_cpp
 import msgspec
 
-from pannier.engine.llama import ggml, loading, native
+from pannier.engine.llama import devices, loading
+from pannier.engine.llama.context import Context
+from pannier.engine.llama.library import lib
 from pannier.planner.plan import Files, Plan
 
 
 def load(files, plan):
     """After a full batch: what llama.cpp says it holds, and what each worker says it has given."""
     model = loading.load_model(files, plan.placement)
-    context = loading.new_context(model, plan.shape, threads=1)
+    context = Context(model, plan.shape, threads=1, adapters=(), workspace_bytes=0)
     projector = files.projector and loading.load_projector(files, model, plan.placement, threads=1)
-    tokens = (llama_cpp.llama_token * plan.shape.batch_tokens)()
-    assert llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, len(tokens))) == 0
-    llama_cpp.llama_synchronize(context)
-    memory = {device_id: ggml.memory(native.device(device_id)) for device_id in plan.placement.device_ids}
+    context.logits([([0] * plan.shape.batch_tokens, 0, 0, 1)])
+    memory = {device_id: devices.memory(devices.find(device_id)) for device_id in plan.placement.device_ids}
     result = {
-        "allocated": loading.allocated(context),
+        "allocated": loading.allocated(context.pointer),
         "given": {key: total - free for key, (free, total) in memory.items()},
     }
     if projector:
-        llama_cpp.mtmd_cpp.mtmd_free(projector)
-    llama_cpp.llama_free(context)
-    llama_cpp.llama_model_free(model)
+        lib.mtmd_free(projector)
+    context.close()
+    model.close()
     return result
 
 

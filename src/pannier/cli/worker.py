@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import socket
-import threading
 
 import click
 
@@ -11,7 +10,7 @@ from pannier.address import split_host
 from pannier.cli.first_use import prepare_engine
 from pannier.errors import PannierError
 from pannier.settings import Settings
-from pannier.units import format_size, parse_size
+from pannier.units import parse_size
 
 
 @click.command()
@@ -28,24 +27,10 @@ def worker(listen: str, memory: int | None, allow_unauthenticated: bool) -> None
 
     os.environ.update({**PROCESS_ENVIRONMENT, **os.environ})
 
-    from pannier.devices import cores, host, workers
-    from pannier.engine.llama.worker import Worker
+    from pannier.devices.cores import thread_count
+    from pannier.engine.programs.worker import serve
 
-    offer = Worker(memory, host.free_bytes)
-    offered = ", ".join(f"{format_size(size)} of {name}" for name, size in offer.offered().items())
-    # In a thread, since the native loop never returns to Python to notice Ctrl+C.
-    threads = Settings.from_env().threads or cores.thread_count()
-    server = threading.Thread(target=offer.serve, args=(address, threads), daemon=True)
-    server.start()
-    while server.is_alive() and workers.probe(address.replace("0.0.0.0", "127.0.0.1"))[0].problem:
-        server.join(0.01)
-    try:
-        if server.is_alive():
-            print(f"Offering {offered} at {address}", flush=True)
-        server.join()
-    except KeyboardInterrupt:
-        os._exit(130)  # an orderly exit would unload the library under the running thread
-    raise PannierError(f"the socket at {address} failed; start the worker again")
+    serve(address, memory, Settings.from_env().threads or thread_count())
 
 
 def _claim(listen: str, allow_unauthenticated: bool) -> str:

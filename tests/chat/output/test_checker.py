@@ -25,7 +25,7 @@ def test_schema_that_crashes_the_compiler_is_refused_and_the_next_is_checked():
 def test_compiler_that_hangs_is_ended(monkeypatch):
     checking = Checker()
     checking.complaint(GOOD)
-    child = checking.child
+    child = checking.child.process
     child.send_signal(signal.SIGSTOP)
     monkeypatch.setattr(checker, "DEADLINE_S", 0.05)
 
@@ -38,7 +38,7 @@ def test_compiler_that_hangs_is_ended(monkeypatch):
 def test_child_that_was_killed_while_idle_is_blamed_on_no_schema():
     checking = Checker()
     checking.complaint(GOOD)
-    checking.child.kill()
-    checking.child.wait()
+    checking.child.process.kill()
+    checking.child.process.wait()
 
     assert checking.complaint(GOOD) == ""

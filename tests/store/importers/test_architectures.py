@@ -1,15 +1,15 @@
 """Imported models compute what transformers computed from the same checkpoints."""
 
 import base64
-import ctypes
 import io
+from contextlib import closing
 
 import numpy as np
 import pytest
-from llama_cpp import mtmd_cpp
 from PIL import Image, ImageDraw
 
-from pannier.engine.llama import loading
+from pannier.engine.llama import loading, vision
+from pannier.engine.llama.library import ffi, lib
 from pannier.planner.plan import Files, Placement
 from pannier.store.header import read_header
 from tests.support import checkpoints, pretrained
@@ -41,17 +41,15 @@ def test_smaller_types_stay_close(asked, stored, tmp_path, imported):
 def test_projector_matches_transformers(name, tmp_path, imported):
     model, projector = imported(checkpoints.write(name, tmp_path))
     expected, size = recorded(f"{name} image"), checkpoints.IMAGE_SIZE
-    with Direct(model, context_tokens=256) as direct:
-        placement = Placement(image_max_tokens=len(expected))
-        vision = loading.load_projector(Files(str(model), str(projector)), direct.model, placement, 1)
-        direct.callback(mtmd_cpp.mtmd_free, vision)
-        pixels = checkpoints.picture()
-        bitmap = mtmd_cpp.mtmd_bitmap_init(size, size, pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)))
-        chunks, marker = mtmd_cpp.mtmd_input_chunks_init(), mtmd_cpp.mtmd_default_marker()
-        text = ctypes.byref(mtmd_cpp.mtmd_input_text(marker, len(marker), False, True))
-        mtmd_cpp.mtmd_tokenize(vision, chunks, text, (mtmd_cpp.mtmd_bitmap_p_ctypes * 1)(bitmap), 1)
-        assert mtmd_cpp.mtmd_encode_chunk(vision, mtmd_cpp.mtmd_input_chunks_get(chunks, 1)) == 0
-        rows = np.ctypeslib.as_array(mtmd_cpp.mtmd_get_output_embd(vision), (len(expected), checkpoints.WIDTH))
+    files, placement = Files(str(model), str(projector)), Placement(image_max_tokens=len(expected))
+    with (
+        closing(loading.load_model(files, placement, dry=True)) as loaded,
+        ffi.gc(loading.load_projector(files, loaded, placement, 1), lib.mtmd_free) as encoder,
+        vision.split(encoder, size, size, checkpoints.picture().tobytes()) as parts,
+    ):
+        assert lib.mtmd_encode_chunk(encoder, parts[1]) == 0
+        data = ffi.buffer(lib.mtmd_get_output_embd(encoder), 4 * len(expected) * checkpoints.WIDTH)
+        rows = np.frombuffer(data, np.float32).reshape(len(expected), checkpoints.WIDTH)
 
         assert rows[:, :FEATURES] == pytest.approx(expected, abs=0.02)
 

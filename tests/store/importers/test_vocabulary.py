@@ -1,13 +1,15 @@
 """Imported vocabularies give the token ids that the tokenizers library gives from tokenizer.json."""
 
 import json
+from contextlib import closing
 
-import llama_cpp
 import pytest
 from tokenizers import Tokenizer
 
+from pannier.engine.llama import loading
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.errors import InvalidRequestError
+from pannier.planner.plan import Files, Placement
 from pannier.store.header import read_header
 from tests.support import checkpoints, pretrained
 from tests.support.checkpoints import AWKWARD
@@ -17,8 +19,8 @@ from tests.support.logits import Direct
 def assert_same_ids(gguf, folder, texts):
     reference = Tokenizer.from_file(folder / "tokenizer.json").compile()
     expected = {text: list(reference.encode(text, padding=None, truncation=None).ids) for text in texts}
-    with Direct(gguf, context_tokens=256) as model:
-        assert {text: Vocabulary(model.model).tokenize(text, add_special=True) for text in texts} == expected
+    with closing(loading.load_model(Files(str(gguf)), Placement(), dry=True)) as model:
+        assert {text: Vocabulary(model).tokenize(text, add_special=True) for text in texts} == expected
 
 
 def edit(path, change):
@@ -70,7 +72,7 @@ def test_every_listed_ending_ends_an_answer(tmp_path, imported):
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [40, 2, 41]}))
 
     with Direct(imported(tmp_path)[0], context_tokens=256) as model:
-        assert [n for n in range(checkpoints.VOCABULARY) if llama_cpp.llama_vocab_is_eog(model.vocab, n)] == [2, 40, 41]
+        assert [n for n in range(checkpoints.VOCABULARY) if model.is_ending(n)] == [2, 40, 41]
 
 
 def test_unknown_way_of_splitting_is_refused(tmp_path, imported):

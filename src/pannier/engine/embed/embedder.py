@@ -4,7 +4,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import llama_cpp
 import numpy as np
 
 from pannier.engine.embed.lanes import LANE_TOKENS, Lanes, Rows
@@ -26,13 +25,15 @@ Outcome = tuple[int, Vectors | PannierError]
 
 @dataclass(slots=True)
 class _Request:
+    """One client's passages, and their rows so far."""
+
     passages: list[Passage]
     rows: Rows
     unfinished: int
 
 
 class _Span(NamedTuple):
-    """What a batch reads of a passage. Only a causal model's long passages are not read whole."""
+    """What a batch prefills of a passage. Only a causal model's long passages come in several chunks."""
 
     pick: Pick
     start: int
@@ -40,23 +41,24 @@ class _Span(NamedTuple):
 
 
 class Embedder:
+    """The loop of a model that pools: it takes passages, and `step` gives their rows."""
+
     def __init__(self, context: Context) -> None:
-        model, shape = context.model, context.shape
-        self._model, self._slots = model, shape.slots
-        self._pooling = llama_cpp.llama_pooling_type(context.pointer)
-        self.ranks = self._pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
-        self._width = 1 if self.ranks else llama_cpp.llama_model_n_embd_out(model)
-        self._framing = _framing(model)
+        model, shape, vocabulary = context.model, context.shape, Vocabulary(context.model)
+        self._slots, self._pooling = shape.slots, context.pooling
+        self.ranks = self._pooling == "rank"
+        self._width = 1 if self.ranks else model.output_width
+        self._framing = _framing(vocabulary, model.template("rerank"))
         self._lanes = Lanes(context, self._width)
-        self._batch_tokens = min(llama_cpp.llama_n_ubatch(context.pointer), shape.max_outputs, shape.pool_tokens)
-        self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if context.on_host else self._batch_tokens
-        can_continue = llama_cpp.llama_get_memory(context.pointer) and llama_cpp.llama_get_causal_attn(context.pointer)
-        self._document_offset = token_types.document_offset(model) if self.ranks and not can_continue else None
-        readable = shape.pool_tokens if can_continue else self._batch_tokens
-        self.longest_tokens: int = min(readable, llama_cpp.llama_model_n_ctx_train(model))
+        self._batch_tokens = min(context.batch_tokens, shape.max_outputs, shape.pool_tokens)
+        self._packed_tokens = min(self._batch_tokens, CPU_PACKED_TOKENS) if model.on_host else self._batch_tokens
+        # RoBERTa's kin, which have other tokenizers, give both halves of a pair one type.
+        is_bert = vocabulary.is_word_piece and not context.causal
+        self._token_types = token_types.read(model) if self.ranks and is_bert else None
+        self.longest_tokens = min(shape.pool_tokens if context.causal else self._batch_tokens, model.trained_tokens)
         self._requests: dict[int, _Request] = {}
         self._backlog = Backlog()
-        self._reading: dict[Future[Rows], list[_Span]] = {}
+        self._running: dict[Future[Rows], list[_Span]] = {}
         self._alone: list[list[_Span]] = []  # batches for the main context, ahead of the backlog, the last first
 
     def tokenize(self, passages: Passages) -> list[Passage]:
@@ -83,12 +85,12 @@ class Embedder:
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._reading)
+        return bool(self._requests or self._running)
 
     def step(self) -> list[Outcome]:
         """Finish one batch, and return the requests that it finished or failed."""
         outcomes: list[Outcome] = []
-        spans, rows = self._next_read()
+        spans, rows = self._next_finished()
         wanted = [(span, row) for span, row in zip(spans, rows, strict=True) if span.pick.request in self._requests]
         if np.isfinite(rows).all():
             for span, row in wanted:
@@ -110,30 +112,30 @@ class Embedder:
     def _span(self, pick: Pick, start: int = 0) -> _Span:
         return _Span(pick, start, min(len(self._passage(pick).tokens), start + self._batch_tokens))
 
-    def _next_read(self) -> tuple[list[_Span], Rows]:
-        """Keep the lanes busy, and wait for the first batch to be read."""
+    def _next_finished(self) -> tuple[list[_Span], Rows]:
+        """Keep the lanes busy, and wait for the first batch to finish."""
         lanes = self._lanes.count
-        while self._backlog and not self._alone and len(self._reading) < lanes:
+        while self._backlog and not self._alone and len(self._running) < lanes:
             spans = [self._span(pick) for pick in self._backlog.pack(self._packed_tokens, self._slots, lanes)]
             fits = len(self._passage(spans[0].pick).tokens) <= min(LANE_TOKENS, self._batch_tokens)
-            if fits and lanes > 1 and (self._reading or self._backlog):
-                self._reading[self._lanes.start(*self._inputs(spans))] = spans
+            if fits and lanes > 1 and (self._running or self._backlog):
+                self._running[self._lanes.start(*self._inputs(spans))] = spans
             else:
                 self._alone.append(spans)
-        if self._reading:
-            first = wait(self._reading, return_when=FIRST_COMPLETED).done.pop()
-            return self._reading.pop(first), first.result()
+        if self._running:
+            first = wait(self._running, return_when=FIRST_COMPLETED).done.pop()
+            return self._running.pop(first), first.result()
         if self._alone:
             spans = self._alone.pop()
-            return spans, self._lanes.read_alone(*self._inputs(spans))
+            return spans, self._lanes.prefill_alone(*self._inputs(spans))
         return [], np.empty((0, self._width), np.float32)
 
     def _apply(self, span: _Span, row: Rows) -> None:
         request, length = self._requests[span.pick.request], len(self._passage(span.pick).tokens)
-        # llama.cpp pools only what one batch has read.
-        if self._pooling == llama_cpp.LLAMA_POOLING_TYPE_MEAN:
+        # llama.cpp pools only what one batch holds.
+        if self._pooling == "mean":
             request.rows[span.pick.passage] += row * ((span.stop - span.start) / length)
-        elif self._pooling != llama_cpp.LLAMA_POOLING_TYPE_CLS or span.start == 0:
+        elif self._pooling != "first" or span.start == 0:
             request.rows[span.pick.passage] = row
         if span.stop < length:
             self._alone.append([self._span(span.pick, span.stop)])
@@ -145,9 +147,9 @@ class Embedder:
             (self._passage(pick).tokens[start:stop], start, slot, stop - start)
             for slot, (pick, start, stop) in enumerate(spans)
         ]
-        if (offset := self._document_offset) is None:
+        if (types := self._token_types) is None:
             return runs, None
-        return runs, np.concatenate([token_types.embed(self._model, self._passage(s.pick), offset) for s in spans])
+        return runs, np.concatenate([types.embed(*self._passage(span.pick)) for span in spans])
 
 
 def _overflow(index: int) -> RunnerError:
@@ -157,21 +159,10 @@ def _overflow(index: int) -> RunnerError:
     )
 
 
-def _framing(model: llama_cpp.llama_model_p) -> Framing:
-    vocabulary = Vocabulary(model)
-    vocab, around = vocabulary.pointer, vocabulary.tokenize("", add_special=True)
-    opens = len(around) == 2 or llama_cpp.llama_vocab_get_add_bos(vocab)
-    opening, closing = (around[:1], around[1:]) if opens else ([], around)
+def _framing(vocabulary: Vocabulary, template: str | None) -> Framing:
+    around = vocabulary.tokenize("", add_special=True)
+    opening, closing = (around[:1], around[1:]) if len(around) == 2 or vocabulary.adds_bos else ([], around)
     # BERT has one [SEP] between the halves of a pair; RoBERTa's kin close the query and then separate it.
-    doubled = llama_cpp.llama_vocab_get_add_sep(vocab) and (
-        llama_cpp.llama_vocab_type(vocab) != llama_cpp.LLAMA_VOCAB_TYPE_WPM
-    )
-    template = llama_cpp.llama_model_chat_template(model, b"rerank")
-    return Framing(
-        vocabulary.tokenize,
-        opening,
-        closing,
-        separator=closing + [llama_cpp.llama_vocab_sep(vocab)] * doubled,
-        blank=max(vocabulary.eos, 0),
-        template=template.decode(errors="replace") if template else None,
-    )
+    doubled = vocabulary.adds_separator and not vocabulary.is_word_piece
+    separator = closing + [vocabulary.separator] * doubled
+    return Framing(vocabulary.tokenize, opening, closing, separator, blank=max(vocabulary.eos, 0), template=template)

@@ -1,8 +1,5 @@
 """Holding an answer to a grammar, with llguidance."""
 
-import ctypes
-
-import llama_cpp
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
@@ -48,10 +45,11 @@ def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
     for token in endings:
         pieces[token] = _SPECIAL + pieces[token]
+    vocabulary_address, tokenize_address = vocabulary.addresses
     tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
         tokens=pieces,
-        vocab_ptr=vocabulary.pointer,
-        tokenize_fptr=ctypes.cast(llama_cpp.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value,
+        vocab_ptr=vocabulary_address,
+        tokenize_fptr=tokenize_address,
         eos_token=endings,
         slices=None,
     )

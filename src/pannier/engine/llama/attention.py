@@ -5,39 +5,41 @@ that share a document all pay for that. Here each such node becomes a few of ggm
 that the batch sees, and multiply them by all the queries of a key-value head at once.
 """
 
-import ctypes
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from pannier.engine.llama import ggml, graphs
+from pannier.engine.llama import graphs
 from pannier.engine.llama.folding import Fold, fold
-from pannier.engine.llama.graphs import F16, F32, I32, Builder, Graph, Workspace
+from pannier.engine.llama.graphs import F16, F32, I32, Builder, Graph, Tensor, Workspace
+from pannier.engine.llama.library import ffi, lib
+from pannier.engine.llama.names import operation_named
 from pannier.planner.plan import MIB
 
-_ATTENTION, _INPUT = ggml.operation_named("FLASH_ATTN_EXT"), ggml.operation_named("NONE")
 _PASS_BYTES = 4 * MIB  # heads are taken a few at a time, so that what is gathered stays in the processor's cache
 
 
 class _Sight(NamedTuple):
     """What a kind of layer sees. Sliding windows, for one, have a mask of their own."""
 
-    rows: int
-    mask: int
+    rows: Tensor
+    mask: Tensor
     group: int
 
     def fold(self, threads: int) -> Fold | None:
-        rows = graphs.contents(ggml.Tensor.from_address(self.rows), np.int32)[0, 0]
-        mask = graphs.contents(ggml.Tensor.from_address(self.mask), np.uint16)[:, 0]
+        rows = graphs.contents(self.rows, np.int32)[0, 0]
+        mask = graphs.contents(self.mask, np.uint16)[:, 0]
         return fold(rows, mask == 0, self.group, threads)
 
 
 class _Layer(NamedTuple):
-    result: ggml.Tensor  # width, head, token, slice
-    queries: ggml.Tensor  # width, token, head, slice
-    keys: ggml.Tensor  # width, cell, head
-    values: ggml.Tensor
+    """One node of attention, with the axes of its tensors."""
+
+    result: Tensor  # width, head, token, slice
+    queries: Tensor  # width, token, head, slice
+    keys: Tensor  # width, cell, head
+    values: Tensor
     scale: float
     sight: _Sight
 
@@ -47,25 +49,28 @@ class _Rewrite:
     """One of llama.cpp's graphs, and what last ran in its place."""
 
     uid: int
-    nodes: list[int]
-    layers: dict[int, _Layer]
+    nodes: list[Tensor]
+    layers: dict[Tensor, _Layer]
     folds: dict[_Sight, Fold] = field(default_factory=dict)  # the new graph reads these arrays
     builder: Builder | None = None
     graph: Graph | None = None
 
 
 class Attention:
+    """Rewrites the graphs of one context, and keeps each rewrite while llama.cpp runs the same graph."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._rewrites: dict[int, _Rewrite] = {}  # a model that is partly on other devices has several graphs
+        self._rewrites: dict[Graph, _Rewrite] = {}  # a model that is partly on other devices has several
 
     def choose(self, graph: Graph, threads: int) -> Graph:
         """A graph with the same results, for the inputs that this one has now."""
-        rewrite = self._rewrites.get(ctypes.addressof(graph))
+        rewrite = self._rewrites.get(graph)
         if not rewrite or rewrite.uid != graph.uid:
-            nodes = graph.nodes[: graph.node_count]
-            layers = {node: layer for node in nodes if (layer := _layer(node))}
-            rewrite = self._rewrites[ctypes.addressof(graph)] = _Rewrite(graph.uid, nodes, layers)
+            nodes = graphs.nodes_of(graph)
+            attention = operation_named("FLASH_ATTN_EXT")
+            layers = {node: layer for node in nodes if node.op == attention and (layer := _layer(node))}
+            rewrite = self._rewrites[graph] = _Rewrite(graph.uid, nodes, layers)
         sights = {layer.sight for layer in rewrite.layers.values()}
         folds = {sight: folded for sight in sights if (folded := sight.fold(threads))}
         if not folds:
@@ -84,7 +89,7 @@ class Attention:
         rewrite.graph = graphs.with_nodes(graph, nodes)
         return rewrite.graph
 
-    def _products(self, builder: Builder, layer: _Layer, folded: Fold) -> list[int]:
+    def _products(self, builder: Builder, layer: _Layer, folded: Fold) -> list[Tensor]:
         """The nodes that do a layer's attention, or none if the workspace is too small for them."""
         tensor, node = builder.tensor, builder.node
         (tokens, cells), group = folded.mask.shape, layer.sight.group
@@ -100,14 +105,14 @@ class Attention:
             return []
         queries, results, gathered, turned, scores = addresses
 
-        def gather(cache: ggml.Tensor, first: int, count: int) -> int:
+        def gather(cache: Tensor, first: int, count: int) -> Tensor:
             # As pairs of halves, since rows of halves would be widened to floats.
             pairs = (cache.ne[0] // 2, cache.ne[1], count)
             source = tensor(I32, cache.data + first * cache.nb[2], pairs, (4, cache.nb[1], cache.nb[2]))
             return node("get_rows", gathered, source, tensor(I32, folded.cells.ctypes.data, (cells, count), (4, 0)))
 
         by_head = key_width, tokens, heads
-        source = tensor(F32, layer.queries.data, by_head, tuple(layer.queries.nb[:3]))
+        source = tensor(F32, layer.queries.data, by_head, tuple(layer.queries.nb)[:3])
         nodes = [node("cpy", queries, source, tensor(F32, queries, by_head))]
         for first in range(0, kv_heads, at_once):
             count = min(at_once, kv_heads - first)
@@ -135,23 +140,19 @@ def _sizes(folds: dict[_Sight, Fold]) -> dict[_Sight, int]:
     return {sight: len(folded.cells) for sight, folded in folds.items()}
 
 
-def _layer(node: int) -> _Layer | None:
-    """A node of plain attention over a cache of halves. Sinks, biases, caps and computed masks are left to ggml."""
-    result = ggml.Tensor.from_address(node)
-    if result.op != _ATTENTION or not result.flags & graphs.COMPUTED:
+def _layer(result: Tensor) -> _Layer | None:
+    """Only plain attention over a cache of halves. Sinks, biases, caps and computed masks are left to ggml."""
+    scale, bias, cap = ffi.unpack(ffi.cast("float *", result.op_params), 3)
+    queries, keys, values, mask, sinks, rows = ffi.unpack(result.src, 6)
+    if not result.flags & graphs.COMPUTED or bias or cap or sinks or not rows:
         return None
-    scale, bias, cap = result.parameters[:3]
-    if bias or cap or result.sources[4] or not result.sources[5]:
-        return None
-    queries, keys, values, mask, rows = (ggml.Tensor.from_address(result.sources[each]) for each in (0, 1, 2, 3, 5))
     _, tokens, heads, slices = queries.ne
     plain = (
         (queries.type, keys.type, values.type) == (F32, F16, F16)
-        and mask.op == rows.op == _INPUT
-        and mask.ne[1:] == [tokens, 1, slices]
+        and mask.op == rows.op == lib.GGML_OP_NONE
+        and list(mask.ne)[1:] == [tokens, 1, slices]
         and keys.ne[2] == values.ne[2]
         and keys.ne[0] % 2 == values.ne[0] % 2 == 0
         and (slices == 1 or queries.nb[3] == tokens * queries.nb[1])
     )
-    sight = _Sight(result.sources[5], result.sources[3], heads // keys.ne[2])
-    return _Layer(result, queries, keys, values, scale, sight) if plain else None
+    return _Layer(result, queries, keys, values, scale, _Sight(rows, mask, heads // keys.ne[2])) if plain else None

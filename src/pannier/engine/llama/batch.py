@@ -1,55 +1,43 @@
-"""The input of one call to llama_decode."""
+"""The input of one step."""
 
-import ctypes
-from typing import Any
-
-import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
+
+from pannier.engine.llama.library import Pointer, ffi, lib
+from pannier.errors import RunnerError
 
 Run = tuple[list[int], int, int, int]  # cells, the first one's position, their slot, how many at the end are outputs
 
 
 class Batch:
-    """A llama_batch over arrays of our own, which numpy fills a run at a time."""
+    """A context's llama_batch_ext."""
 
-    def __init__(self, size: int) -> None:
-        self._tokens, self._positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
-        self._wanted = np.zeros(size, np.int8)
-        self._ones, self._slots = np.ones(size, np.int32), np.zeros(size, np.int32)
-        self._slot_pointers = self._slots.ctypes.data + np.arange(size, dtype=np.uintp) * self._slots.itemsize
-        arrays: dict[str, NDArray[Any]] = {
-            "token": self._tokens,
-            "pos": self._positions,
-            "n_seq_id": self._ones,
-            "seq_id": self._slot_pointers,
-            "logits": self._wanted,
-        }
-        kinds: dict[str, Any] = {field[0]: field[1] for field in llama_cpp.llama_batch._fields_}
-        self.native = llama_cpp.llama_batch(
-            **{name: array.ctypes.data_as(kinds[name]) for name, array in arrays.items()}
-        )
+    def __init__(self, context: Pointer) -> None:
+        self.pointer = ffi.gc(lib.llama_batch_ext_init(context), lib.llama_batch_ext_free)
+        self.tokens = self.outputs = 0
+        self._position = ffi.new("int32_t[4]")  # an embedding's is read along every axis that the model has
 
-    def fill(self, runs: list[Run]) -> int:
-        """Return the number of outputs."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        wanted: list[int] = []
+    def fill(self, runs: list[Run], embeddings: NDArray[np.float32] | None = None) -> None:
+        """With `embeddings`, a row of them takes the place of each token."""
+        batch, at, set_position = self.pointer, self._position, lib.llama_batch_ext_set_pos
+        add = lib.llama_batch_ext_add_token if embeddings is None else lib.llama_batch_ext_add_embd
+        lib.llama_batch_ext_clear(batch)
+        size = wanted = 0
         for cells, position, slot, outputs in runs:
-            count = len(cells)
-            tokens += cells
-            positions += range(position, position + count)
-            slots += [slot] * count
-            wanted += [0] * (count - outputs) + [1] * outputs
-        size = self.native.n_tokens = len(tokens)
-        self._tokens[:size], self._positions[:size] = tokens, positions
-        self._slots[:size], self._wanted[:size] = slots, wanted
-        return sum(wanted)
+            for entry in cells if embeddings is None else _entries(embeddings[size : size + len(cells)]):
+                if add(batch, slot, entry) != size:
+                    raise RunnerError(f"llama.cpp refused entry {size} of a batch, for sequence {slot}")
+                at[0] = position
+                set_position(batch, size, at)
+                size += 1
+                position += 1
+            for index in range(size - outputs, size):
+                lib.llama_batch_ext_set_output_logits(batch, index, True)
+            wanted += outputs
+        self.tokens, self.outputs = size, wanted
 
-    def with_embeddings(self, rows: NDArray[np.float32]) -> Any:
-        """What was filled in, with a row of embeddings in place of each token."""
-        self._embeddings = rows  # the structure does not keep them alive
-        native: Any = llama_cpp.llama_batch.from_buffer_copy(self.native)
-        native.token, native.embd = None, rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        return native
+
+def _entries(rows: NDArray[np.float32]) -> list[tuple[Pointer, int, int]]:
+    """llama.cpp copies each row as it is added."""
+    first, width = ffi.from_buffer("float[]", rows), rows.shape[1]
+    return [(first + offset, 1, width) for offset in range(0, rows.size, width)]

@@ -1,50 +1,72 @@
-"""A llama.cpp context: runs the scheduler's batches and does its actions."""
+"""A llama.cpp context: runs the scheduler's batches and does its actions on the KV cache."""
 
 import copy
-import ctypes
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Literal
 
-import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from pannier.engine.generate.ranking import Logits
 from pannier.engine.llama import graphs, loading
 from pannier.engine.llama.attention import Attention
-from pannier.engine.llama.batch import Batch
+from pannier.engine.llama.batch import Batch, Run
 from pannier.engine.llama.folding import TILED_TOKENS
+from pannier.engine.llama.library import Pointer, ffi, lib
+from pannier.engine.llama.model import Model
 from pannier.engine.llama.products import Products
 from pannier.engine.schedule.actions import Checkpoint
 from pannier.engine.schedule.scheduler import Chunk
 from pannier.errors import RunnerError
-from pannier.planner.plan import HOST, MIB, ContextShape
+from pannier.planner.plan import MIB, ContextShape
 
-_WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_WHOLE = 0
 _NO_MEMORY = -2
 LANE_WORKSPACE_BYTES = 6 * MIB  # the rest of an embedder's share goes to more lanes
 State = bytes | memoryview
+Pooling = Literal["mean", "first", "last", "rank"]
 
 
 class Context:
+    """One KV pool over a model's weights, with the memory to run a batch. One thread at a time may use it."""
+
     def __init__(
-        self,
-        model: llama_cpp.llama_model_p,
-        shape: ContextShape,
-        threads: int,
-        adapters: Sequence[str],
-        workspace_bytes: int,
+        self, model: Model, shape: ContextShape, threads: int, adapters: Sequence[str], workspace_bytes: int
     ) -> None:
         self.model = model
-        self.window = llama_cpp.llama_model_n_swa(model)
-        self.recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+        self.window, self.recurrent = model.window, model.recurrent
         self.can_rewind = not (self.recurrent or self.window)
-        self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self.threads = threads
         self.workspace_bytes = workspace_bytes
         self._adapters = [_load_adapter(model, path) for path in adapters]
         self._open(shape)
+
+    @property
+    def batch_tokens(self) -> int:
+        """The most that one batch holds. llama.cpp may have lowered the shape's figure."""
+        return int(lib.llama_n_ubatch(self.pointer))
+
+    @property
+    def causal(self) -> bool:
+        """Whether an input can be prefilled in chunks."""
+        return bool(self._memory and lib.llama_get_causal_attn(self.pointer))
+
+    @property
+    def can_roll_back(self) -> bool:
+        """Whether it keeps earlier recurrent states, which only some architectures can."""
+        return bool(lib.llama_n_rs_seq(self.pointer))
+
+    @property
+    def pooling(self) -> Pooling:
+        """How an embedding model makes one row of a sequence's tokens."""
+        kinds: dict[int, Pooling] = {
+            lib.LLAMA_POOLING_TYPE_MEAN: "mean",
+            lib.LLAMA_POOLING_TYPE_CLS: "first",
+            lib.LLAMA_POOLING_TYPE_RANK: "rank",
+        }
+        return kinds.get(lib.llama_pooling_type(self.pointer), "last")
 
     def sibling(self, shape: ContextShape) -> "Context":
         """Another context over the same weights and adapters."""
@@ -52,77 +74,90 @@ class Context:
         other._open(shape)
         return other
 
+    def close(self) -> None:
+        loading.free_context(self.pointer)
+
     def resize(self, shape: ContextShape, workspace_bytes: int) -> None:
         """Move to a larger pool. The state of the whole context, unlike a sequence's, keeps its cells shared."""
-        state = _buffer(llama_cpp.llama_state_get_size(self.pointer))
-        size = llama_cpp.llama_state_get_data(self.pointer, _bytes(state), len(state))
-        llama_cpp.llama_free(self.pointer)
+        state = _buffer(lib.llama_state_get_size(self.pointer))
+        size = lib.llama_state_get_data(self.pointer, ffi.from_buffer(state), len(state))
+        self.close()
         self.workspace_bytes = workspace_bytes
         self._open(shape)
-        if not llama_cpp.llama_state_set_data(self.pointer, _bytes(state), size):
+        if not lib.llama_state_set_data(self.pointer, ffi.from_buffer(state), size):
             raise RunnerError("the cache could not be moved to a larger pool")
 
     def use_threads(self, count: int) -> None:
         self.threads = count
-        llama_cpp.llama_set_n_threads(self.pointer, count, count)
+        lib.llama_set_n_threads(self.pointer, count, count)
 
     def decode(self, chunks: list[Chunk]) -> Logits:
-        """Run a batch. The rows, in the chunks' order, are llama.cpp's own until the next one."""
-        outputs = self._batch.fill([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
-        with self.rewriting(self._batch.native.n_tokens):
-            check(llama_cpp.llama_decode(self.pointer, self._batch.native))
-        if not outputs:
-            llama_cpp.llama_synchronize(self.pointer)
-            return np.empty((0, self._vocabulary_size), np.float32)
-        floats = ctypes.c_float * (outputs * self._vocabulary_size)
-        rows = floats.from_address(ctypes.addressof(llama_cpp.llama_get_logits(self.pointer).contents))
-        return np.ndarray((outputs, self._vocabulary_size), np.float32, rows)
+        """Run a batch of prefills and decodes. The rows, in the chunks' order, are llama.cpp's own until the next."""
+        return self.logits([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
+
+    def logits(self, runs: list[Run]) -> Logits:
+        self._process(runs)
+        shape = self._batch.outputs, self.model.vocabulary_size
+        if not shape[0]:
+            lib.llama_synchronize(self.pointer)
+            return np.empty(shape, np.float32)
+        return np.ndarray(shape, np.float32, ffi.buffer(lib.llama_get_logits(self.pointer), 4 * shape[0] * shape[1]))
+
+    def pooled(self, runs: list[Run], embeddings: NDArray[np.float32] | None, width: int) -> NDArray[np.float32]:
+        """Prefill run n as sequence n, and return a row for each. A batch from position 0 forgets the last one."""
+        _, position, _, _ = runs[0]
+        if self._memory and position == 0:
+            lib.llama_memory_clear(self._memory, False)
+        self._process(runs, embeddings)
+        rows = (ffi.buffer(lib.llama_get_embeddings_seq(self.pointer, slot), 4 * width) for slot in range(len(runs)))
+        return np.frombuffer(b"".join(rows), np.float32).reshape(len(runs), width)
 
     def rewriting(self, tokens: int) -> AbstractContextManager[None]:
         """For the time of one batch of this size, give the CPU quicker graphs with the same results."""
-        if not self._detour or tokens == 1:
+        if tokens == 1:
             return nullcontext()
         small = tokens < TILED_TOKENS and self._memory
-        return self._detour.taken((self._attention if small else self.products).choose, self.threads)
+        return self._hook.using(self.rewrite_small if small else self.rewrite_large, self.threads)
 
     def copy(self, source: int, slot: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
+        lib.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
 
     def cut(self, slot: int, position: int, checkpoint: Checkpoint | None = None) -> None:
         if checkpoint:
-            self.load(slot, checkpoint.state, _PARTIAL)
-        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1):
+            self.load(slot, checkpoint.state, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+        if not lib.llama_memory_seq_rm(self._memory, slot, position, -1):
             raise RunnerError(f"the cache could not be wound back to position {position}")
 
     def mark(self, slot: int, checkpoint: Checkpoint) -> None:
-        checkpoint.state = self.save(slot, _PARTIAL)
+        checkpoint.state = self.save(slot, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
 
     def state_size(self, slot: int, flags: int = _WHOLE) -> int:
-        return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, flags))
+        return int(lib.llama_state_seq_get_size_ext(self.pointer, slot, flags))
 
     def save(self, slot: int, flags: int = _WHOLE, into: memoryview | None = None) -> memoryview:
         state = into or _buffer(self.state_size(slot, flags))
-        return state[: llama_cpp.llama_state_seq_get_data_ext(self.pointer, _bytes(state), len(state), slot, flags)]
+        return state[: lib.llama_state_seq_get_data_ext(self.pointer, ffi.from_buffer(state), len(state), slot, flags)]
 
     def load(self, slot: int, state: State, flags: int = _WHOLE) -> None:
-        if not llama_cpp.llama_state_seq_set_data_ext(self.pointer, _bytes(state), len(state), slot, flags):
+        if not lib.llama_state_seq_set_data_ext(self.pointer, ffi.from_buffer(state), len(state), slot, flags):
             raise RunnerError("a saved part of the cache could not be loaded")
 
+    def _process(self, runs: list[Run], embeddings: NDArray[np.float32] | None = None) -> None:
+        self._batch.fill(runs, embeddings)
+        with self.rewriting(self._batch.tokens):
+            check(lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch.pointer))
+
     def _open(self, shape: ContextShape) -> None:
-        self.shape = shape
-        self._batch = Batch(shape.batch_tokens)
-        with graphs.new_backends() as backends:
+        self.shape, size = shape, self.workspace_bytes
+        with graphs.hook_on_new_backend(wanted=size > 0) as self._hook:
             self.pointer = loading.new_context(self.model, shape, self.threads)
-        self._memory: llama_cpp.llama_memory_t = llama_cpp.llama_get_memory(self.pointer)
-        self.on_host = set(loading.allocated(self.pointer)) == {HOST}
-        size = self.workspace_bytes
+        self._batch = Batch(self.pointer)
+        self._memory = lib.llama_get_memory(self.pointer)
         workspace = graphs.Workspace(min(size, LANE_WORKSPACE_BYTES) if loading.is_pooling(self.model) else size)
-        self._attention, self.products = Attention(workspace), Products(workspace)
-        self._detour = graphs.Detour(backends[0]) if graphs.REWRITES_APPLY and size else None
+        self.rewrite_small: graphs.Choose = Attention(workspace).choose
+        self.rewrite_large: graphs.Choose = Products(workspace).choose
         if count := len(self._adapters):
-            adapters = (ctypes.c_void_p * count)(*self._adapters)
-            pointers = ctypes.cast(adapters, ctypes.POINTER(llama_cpp.llama_adapter_lora_p_ctypes))
-            llama_cpp.llama_set_adapters_lora(self.pointer, pointers, count, (ctypes.c_float * count)(*[1.0] * count))
+            lib.llama_set_adapters_lora(self.pointer, self._adapters, count, [1.0] * count)
 
 
 def check(status: int) -> None:
@@ -133,16 +168,11 @@ def check(status: int) -> None:
         raise RunnerError(f"llama.cpp failed to run a batch (status {status})")
 
 
-def _load_adapter(model: llama_cpp.llama_model_p, path: str) -> int:
-    adapter = llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))
-    if not adapter:
+def _load_adapter(model: Model, path: str) -> Pointer:
+    if not (adapter := lib.llama_adapter_lora_init(model.pointer, os.fsencode(path))):
         raise RunnerError("llama.cpp cannot load the adapter; create the model from the base that it was trained on")
-    return ctypes.cast(adapter, ctypes.c_void_p).value or 0
+    return adapter
 
 
 def _buffer(size: int) -> memoryview:
     return np.empty(size, np.uint8).data  # unlike a bytearray, not zeroed first
-
-
-def _bytes(state: State) -> Any:
-    return np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -1,67 +1,48 @@
-"""Reading the graphs that llama.cpp hands to the CPU, and running others in their place."""
+"""Reading the graphs that llama.cpp hands to the CPU, and running others in their place. Needs the graph hooks."""
 
-import ctypes
 import functools
 import platform
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pannier.engine.llama import ggml
+from pannier.engine.ipc import capabilities
+from pannier.engine.ipc.capabilities import Capability
+from pannier.engine.llama import devices
+from pannier.engine.llama.library import Pointer, callback, ffi, lib
+
+Tensor = Pointer
+Graph = Pointer
+Choose = Callable[[Graph, int], Graph]  # given llama.cpp's graph and the number of threads
 
 # The rewrites were measured on these processors. ARM's would also sum products of F16 in F16, which is too coarse.
-REWRITES_APPLY = platform.machine() == "x86_64"
-F32, F16, I32 = (ggml.type_named(name) for name in ("f32", "f16", "i32"))
-COMPUTED = 16  # the flag without which a node is skipped
+REWRITES_APPLY = platform.machine() in ("x86_64", "AMD64")
+F32, F16, I32 = map(ffi.typeof("enum ggml_type").relements.get, ("GGML_TYPE_F32", "GGML_TYPE_F16", "GGML_TYPE_I32"))
+COMPUTED = ffi.typeof("enum ggml_tensor_flag").relements["GGML_TENSOR_FLAG_COMPUTE"]  # a node without it is skipped
 _ALIGNMENT = 64  # products take a third longer when rows straddle cache lines
 _CONTEXT_TENSORS = 256
-_FAILED = -1
-_COMPUTE_SLOT = 12
-_NewBackend = CFUNCTYPE(c_void_p, c_void_p, c_void_p)
-_Compute = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
-class Graph(ctypes.Structure):
-    _fields_ = [
-        ("size", c_int),
-        ("node_count", c_int),
-        ("leaf_count", c_int),
-        ("nodes", POINTER(c_void_p)),
-        ("bookkeeping", c_void_p * 7),
-        ("order", c_int),
-        ("uid", c_uint64),  # new whenever llama.cpp builds a graph, rather than running the last one again
-    ]
-
-
-class _ContextParams(ctypes.Structure):
-    _fields_ = [("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool)]
-
-
-def _base(name: str, *arguments: Any) -> Any:
-    return ggml.function("ggml-base", f"ggml_{name}", c_void_p, *arguments)
-
-
-_new_context, _free_context = _base("init", _ContextParams), _base("free", c_void_p)
-_new_tensor = _base("new_tensor_4d", c_void_p, c_int, *[c_int64] * 4)
-_OPERATIONS = {name: _base(name, c_void_p, c_void_p, c_void_p) for name in ("cpy", "get_rows", "mul_mat")}
-_OPERATIONS["scale"] = _base("scale", c_void_p, c_void_p, c_float)
-_OPERATIONS["set_rows"] = _base("set_rows", *[c_void_p] * 4)
-_OPERATIONS["soft_max_ext"] = _base("soft_max_ext", c_void_p, c_void_p, c_void_p, c_float, c_float)
-_TENSOR_BYTES = _base("tensor_overhead")()
-_procedure = _base("backend_reg_get_proc_address", c_void_p, c_char_p)
-compute = ggml.function("ggml-base", "ggml_backend_graph_compute", c_int, c_void_p, c_void_p)
-
-
-def contents(tensor: ggml.Tensor, kind: DTypeLike) -> NDArray[Any]:
+def contents(tensor: Tensor, kind: DTypeLike) -> NDArray[Any]:
     """A contiguous tensor's own memory, with numpy's order of axes."""
-    memory = (ctypes.c_char * (tensor.nb[3] * tensor.ne[3])).from_address(tensor.data)
-    return np.frombuffer(memory, kind).reshape(tensor.ne[::-1])
+    memory = ffi.buffer(ffi.cast("char *", tensor.data), tensor.nb[3] * tensor.ne[3])
+    return np.frombuffer(memory, kind).reshape(list(tensor.ne)[::-1])
+
+
+def nodes_of(graph: Graph) -> list[Tensor]:
+    return list(ffi.unpack(graph.nodes, graph.n_nodes)) if graph.n_nodes else []
+
+
+def with_nodes(original: Graph | None, nodes: Sequence[Tensor]) -> Graph:
+    """A copy with other nodes. It keeps the counts of uses, by which the CPU fuses operations."""
+    graph = ffi.new("struct ggml_cgraph *", original and original[0])
+    graph.nodes = array = ffi.new("tensor_p[]", nodes)
+    graph.n_nodes = len(nodes)
+    return ffi.gc(graph, lambda _: array)  # which keeps the array for as long as the graph
 
 
 class Workspace:
@@ -85,107 +66,102 @@ class Builder:
     """Makes tensors over memory that the caller owns. They last as long as the builder."""
 
     def __init__(self) -> None:
-        self._contexts: list[int] = []
+        self._contexts: list[Pointer] = []
         self._room = 0
-        self._tensors: dict[object, int] = {}  # the same description gets the same tensor
-        weakref.finalize(self, _free_all, self._contexts)
+        self._tensors: dict[object, Tensor] = {}  # the same description gets the same tensor
 
-    def tensor(self, kind: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...] = ()) -> int:
+    def tensor(self, kind: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...] = ()) -> Tensor:
         """Contiguous, unless strides are given, in bytes. Both start at the innermost axis."""
         key = kind, address, shape, strides
         if key not in self._tensors:
             strides = strides and (*strides, *[strides[-1] * shape[-1]] * 3)[:4]
-            self._tensors[key] = _placed(_new_tensor(self.context(), kind, *(*shape, 1, 1, 1)[:4]), address, strides)
+            made = lib.ggml_new_tensor_4d(self.context(), kind, *(*shape, 1, 1, 1)[:4])
+            self._tensors[key] = _placed(made, address, strides)
         return self._tensors[key]
 
-    def node(self, operation: str, result_address: int, *arguments: float, strides: tuple[int, ...] = ()) -> int:
-        key = operation, result_address, arguments, strides
+    def node(self, operation: str, address: int, *arguments: Tensor | float, strides: tuple[int, ...] = ()) -> Tensor:
+        """An operation whose result goes to this address."""
+        key = operation, address, arguments, strides
         if key not in self._tensors:
-            self._tensors[key] = _placed(_OPERATIONS[operation](self.context(), *arguments), result_address, strides)
+            made = getattr(lib, f"ggml_{operation}")(self.context(), *arguments)
+            self._tensors[key] = _placed(made, address, strides)
         return self._tensors[key]
 
-    def context(self) -> int:
+    def context(self) -> Pointer:
         """One with room for another tensor."""
         if not self._room:
-            self._contexts.append(_new_context(_ContextParams(_CONTEXT_TENSORS * _TENSOR_BYTES, None, True)))
+            context = lib.ggml_init((_CONTEXT_TENSORS * lib.ggml_tensor_overhead(), ffi.NULL, True))
+            self._contexts.append(ffi.gc(context, lib.ggml_free))
             self._room = _CONTEXT_TENSORS
         self._room -= 1
         return self._contexts[-1]
 
 
-def _free_all(contexts: list[int]) -> None:
-    for context in contexts:
-        _free_context(context)
-
-
-def _placed(pointer: int, address: int, strides: tuple[int, ...]) -> int:
-    tensor = ggml.Tensor.from_address(pointer)
+def _placed(tensor: Tensor, address: int, strides: tuple[int, ...]) -> Tensor:
     tensor.data, tensor.flags = address, COMPUTED
     if strides:
-        tensor.nb[:] = strides
-    return pointer
+        tensor.nb = strides
+    return tensor
 
 
-def with_nodes(original: Graph, nodes: Sequence[int]) -> Graph:
-    """A copy with other nodes. It keeps the counts of uses, by which the CPU fuses operations."""
-    graph = Graph.from_buffer_copy(original)
-    graph.node_count, graph.nodes = len(nodes), (c_void_p * len(nodes))(*nodes)
-    return graph
-
-
-def new_backend(threads: int) -> int:
-    device = ggml.device_by_type(ggml.CPU)
-    backend: int = ggml.new_backend(device, None)
-    set_threads = _procedure(ggml.Device.from_address(device).reg, b"ggml_backend_set_n_threads")
-    CFUNCTYPE(None, c_void_p, c_int)(set_threads)(backend, threads)
+def new_backend(threads: int) -> Pointer:
+    backend = lib.ggml_backend_dev_init(devices.cpu(), ffi.NULL)
+    devices.procedure("CPU", "ggml_backend_set_n_threads")(backend, threads)
     return backend
 
 
-@contextmanager
-def new_backends() -> Iterator[list[int]]:
-    """Collect the CPU backends that llama.cpp makes meanwhile, which it hands out in no other way."""
-    device, backends = ggml.Device.from_address(ggml.device_by_type(ggml.CPU)), []
-    original = device.init_backend
+class Hook:
+    """Lets a function choose the graph that a CPU backend runs. With no backend attached, it does nothing."""
 
-    def make(*arguments: int) -> int:
-        backends.append(_NewBackend(original)(*arguments))
-        return int(backends[-1])
-
-    callback = _NewBackend(make)
-    device.init_backend = ctypes.cast(callback, c_void_p).value
-    try:
-        yield backends
-    finally:
-        device.init_backend = original
-
-
-class Detour:
-    """Lets a function choose the graph that a CPU backend runs, given the one that it was asked to run."""
-
-    def __init__(self, backend: int) -> None:
-        self._slots = ggml.Backend.from_address(backend).interface
-        self._direct = self._slots[_COMPUTE_SLOT]
-        self._compute = _Compute(self._direct)
-        self._callback = _Compute(self._run)
+    def __init__(self) -> None:
+        self._table: Pointer | None = None
         self._error: BaseException | None = None
 
+    def attach(self, backend: Pointer) -> None:
+        self._table = backend.iface
+        self._compute = backend.iface.graph_compute
+        self._callback = ffi.callback(ffi.typeof(self._compute), self._run, lib.GGML_STATUS_FAILED, self._failed)
+
     @contextmanager
-    def taken(self, choose: Callable[[Graph, int], Graph], threads: int) -> Iterator[None]:
+    def using(self, choose: Choose, threads: int) -> Iterator[None]:
         """Outside this block, steps do not pass through Python."""
+        if self._table is None:
+            yield
+            return
         self._choose, self._threads = choose, threads
-        self._slots[_COMPUTE_SLOT] = ctypes.cast(self._callback, c_void_p).value
+        self._table.graph_compute = self._callback
         try:
             yield
         finally:
-            self._slots[_COMPUTE_SLOT] = self._direct
+            self._table.graph_compute = self._compute
             error, self._error = self._error, None
             if error:
                 raise error
 
-    def _run(self, backend: int, graph: int) -> int:
-        try:
-            chosen = self._choose(Graph.from_address(graph), self._threads)
-        except BaseException as error:  # ctypes would print it and report success
-            self._error = error
-            return _FAILED
-        return int(self._compute(backend, ctypes.addressof(chosen)))
+    def _run(self, backend: Pointer, graph: Graph) -> int:
+        return int(self._compute(backend, self._choose(graph, self._threads)))
+
+    def _failed(self, _kind: object, error: BaseException, _traceback: object) -> None:
+        self._error = error
+
+
+@contextmanager
+def hook_on_new_backend(*, wanted: bool) -> Iterator[Hook]:
+    """A hook on the first CPU backend that llama.cpp makes meanwhile, which it hands out in no other way."""
+    hook = Hook()
+    if not (wanted and REWRITES_APPLY and capabilities.has(Capability.GRAPH_HOOKS)):
+        yield hook
+        return
+    table = devices.cpu().iface
+    original = table.init_backend
+
+    def make(device: Pointer, parameters: Pointer) -> Pointer:
+        table.init_backend = original
+        hook.attach(backend := original(device, parameters))
+        return backend
+
+    _kept = callback(table, "init_backend", make)
+    try:
+        yield hook
+    finally:
+        table.init_backend = original

@@ -1,35 +1,44 @@
 """Text to tokens and back. Safe to use from any thread."""
 
-import ctypes
 import re
 import unicodedata
 from functools import cached_property
 from typing import Literal
 
-import llama_cpp
 import numpy as np
 
+from pannier.engine.llama.library import address, ffi, lib
+from pannier.engine.llama.model import Model
 from pannier.errors import InvalidRequestError
 
 # llama.cpp ignores the first key for BPE, and for the second keeps only one part of a Hangul syllable.
-_NORMAL_FORMS: dict[bytes, Literal["NFC", "NFD"]] = {
-    b"tokenizer.ggml.normalizer.nfc": "NFC",
-    b"tokenizer.ggml.normalizer.strip_accents": "NFD",
+_NORMAL_FORMS: dict[str, Literal["NFC", "NFD"]] = {
+    "tokenizer.ggml.normalizer.nfc": "NFC",
+    "tokenizer.ggml.normalizer.strip_accents": "NFD",
 }
 # Normalising is quadratic in a run of combining marks, so it is done a bounded run at a time.
 _NON_ASCII_RUN = re.compile(r"[\0-\x7f]?[^\0-\x7f]{1,512}")
 
 
 class Vocabulary:
-    def __init__(self, model: llama_cpp.llama_model_p) -> None:
-        pointer = llama_cpp.llama_model_get_vocab(model)
-        assert pointer
-        self.pointer = pointer
-        self.size = llama_cpp.llama_vocab_n_tokens(pointer)
-        self.bos = llama_cpp.llama_vocab_bos(pointer)
-        self.eos = llama_cpp.llama_vocab_eos(pointer)
-        self._form = next((form for key, form in _NORMAL_FORMS.items() if _is_set(model, key)), None)
-        self._pieces: dict[int, bytes] = {llama_cpp.LLAMA_TOKEN_NULL: b""}
+    """A model's tokenizer. A special token that the model lacks is -1, whose piece is empty."""
+
+    def __init__(self, model: Model) -> None:
+        self.pointer = pointer = lib.llama_model_get_vocab(model.pointer)
+        self.size = model.vocabulary_size
+        self.bos: int = lib.llama_vocab_bos(pointer)
+        self.eos: int = lib.llama_vocab_eos(pointer)
+        self.separator: int = lib.llama_vocab_sep(pointer)
+        self.adds_bos: bool = lib.llama_vocab_get_add_bos(pointer)
+        self.adds_separator: bool = lib.llama_vocab_get_add_sep(pointer)
+        self.is_word_piece: bool = lib.llama_vocab_type(pointer) == lib.LLAMA_VOCAB_TYPE_WPM
+        self._form = next((form for key, form in _NORMAL_FORMS.items() if model.metadata(key) == "true"), None)
+        self._pieces: dict[int, bytes] = {-1: b""}
+
+    @property
+    def addresses(self) -> tuple[int, int]:
+        """Of llama.cpp's vocabulary and of llama_tokenize, for a library that calls it directly."""
+        return address(self.pointer), address(lib.llama_tokenize)
 
     def tokenize(self, text: str, add_special: bool = False, *, parse_special: bool = True) -> list[int]:
         if (form := self._form) and not text.isascii():
@@ -38,14 +47,14 @@ class Vocabulary:
         room = len(data) + 8
         while True:
             tokens = np.empty(room, np.int32)
-            into = tokens.ctypes.data_as(llama_cpp.llama_token_p)
-            count = llama_cpp.llama_tokenize(self.pointer, data, len(data), into, room, add_special, parse_special)
+            into = ffi.from_buffer("int32_t[]", tokens)
+            count = lib.llama_tokenize(self.pointer, data, len(data), into, room, add_special, parse_special)
             if count >= 0:
                 break
             room = -count
         # A template may spell out the first token that the tokenizer adds too.
         doubled = add_special and count > 1 and tokens[0] == tokens[1] == self.bos
-        found: list[int] = tokens[int(doubled and llama_cpp.llama_vocab_get_add_bos(self.pointer)) : count].tolist()
+        found: list[int] = tokens[int(doubled and self.adds_bos) : count].tolist()
         return found
 
     def detokenize(self, tokens: list[int]) -> bytes:
@@ -61,19 +70,19 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
-            buffer = ctypes.create_string_buffer(64)
-            while (length := llama_cpp.llama_token_to_piece(self.pointer, token, buffer, len(buffer), 0, True)) < 0:
-                buffer = ctypes.create_string_buffer(-length)
-            self._pieces[token] = buffer.raw[:length]
+            buffer = ffi.new("char[]", 64)
+            while (length := lib.llama_token_to_piece(self.pointer, token, buffer, len(buffer), 0, True)) < 0:
+                buffer = ffi.new("char[]", -length)
+            self._pieces[token] = ffi.unpack(buffer, length)
         return self._pieces[token]
 
     def infill(self) -> tuple[str, ...]:
-        getters = (llama_cpp.llama_vocab_fim_pre, llama_cpp.llama_vocab_fim_suf, llama_cpp.llama_vocab_fim_mid)
+        getters = (lib.llama_vocab_fim_pre, lib.llama_vocab_fim_suf, lib.llama_vocab_fim_mid)
         pieces = tuple(self.piece(getter(self.pointer)).decode(errors="replace") for getter in getters)
         return pieces if all(pieces) else ()
 
     def is_ending(self, token: int) -> bool:
-        return bool(llama_cpp.llama_vocab_is_eog(self.pointer, token))
+        return bool(lib.llama_vocab_is_eog(self.pointer, token))
 
     def first_token_of(self, text: bytes) -> int:
         """The longest token that this text begins with."""
@@ -83,9 +92,3 @@ class Vocabulary:
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
         return {self.piece(token): token for token in range(self.size)}
-
-
-def _is_set(model: llama_cpp.llama_model_p, key: bytes) -> bool:
-    value = ctypes.create_string_buffer(8)
-    llama_cpp.llama_model_meta_val_str(model, key, value, len(value))
-    return value.value == b"true"

@@ -5,17 +5,15 @@ import sys
 
 import msgspec
 
-from pannier.engine.llama import ggml
+from pannier.engine.llama import devices
 from pannier.planner.plan import Device
 
 
-def describe(gpu: int) -> Device:
-    name = ggml.device_name(gpu).decode()
-    free, total = ggml.memory(gpu)
-    apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
-    shares_host = apple_silicon or ggml.device_type(gpu) == ggml.INTEGRATED_GPU
-    return Device(name, name, free, total, shares_host=shares_host, problem="" if total else "it reports no memory")
+def describe(gpu: devices.Properties) -> Device:
+    shares_host = gpu.integrated or (sys.platform == "darwin" and platform.machine() == "arm64")
+    problem = "" if gpu.total_bytes else "it reports no memory"
+    return Device(gpu.name, gpu.name, gpu.free_bytes, gpu.total_bytes, shares_host=shares_host, problem=problem)
 
 
 if __name__ == "__main__":
-    print(msgspec.json.encode([describe(gpu) for gpu in ggml.gpus()]).decode())
+    print(msgspec.json.encode([describe(devices.properties(gpu)) for gpu in devices.gpus()]).decode())

@@ -11,15 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NoReturn
 
-import llama_cpp
-
 from pannier.engine.embed.embedder import Embedder
 from pannier.engine.generate.generator import Generator
 from pannier.engine.generate.inputs import Inputs
 from pannier.engine.ipc import protocol
 from pannier.engine.ipc.pipe import Delivery, Pipe
 from pannier.engine.ipc.work import Facts
-from pannier.engine.llama import loading
+from pannier.engine.llama import loading, log
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.vision import Vision
 from pannier.engine.llama.vocabulary import Vocabulary
@@ -164,7 +162,7 @@ class RunnerLoop:
     def _report_ready(self) -> None:
         context, vocabulary = self._context, self._vocabulary
         bos, eos = (vocabulary.piece(token).decode(errors="replace") for token in (vocabulary.bos, vocabulary.eos))
-        trained_tokens = llama_cpp.llama_model_n_ctx_train(context.model)
+        trained_tokens = context.model.trained_tokens
         facts = Facts(vocabulary.size, trained_tokens, context.can_rewind, bos, eos, vocabulary.infill())
         allocated = {device_id: sum(sizes) for device_id, sizes in loading.allocated(context.pointer).items()}
         self._pipe.send(protocol.Ready(facts, allocated))
@@ -198,6 +196,7 @@ def main() -> NoReturn:
     sys.excepthook = lambda _kind, error, _traceback: _die(pipe, error)
     threading.excepthook = lambda failure: _die(pipe, failure.exc_value or SystemExit())
     threading.Thread(target=read, daemon=True).start()
+    log.preload()
     load = commands.get()
     assert isinstance(load, protocol.Load)
     os.environ.update(load.environment)

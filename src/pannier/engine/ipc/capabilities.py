@@ -1,0 +1,169 @@
+"""What a build of llama.cpp can do beyond its public interface, proven once by a self-test in a child."""
+
+import enum
+import hashlib
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgspec
+
+from pannier import __version__, llama_build
+from pannier.child import Child, ChildFailedError
+from pannier.devices.environment import PROCESS_ENVIRONMENT
+from pannier.errors import RunnerError
+from pannier.planner.blame import cause
+
+DEADLINE_S = 120  # for one check; they take milliseconds, but the first also loads the GPU's libraries
+REPORT_NAME = "pannier-self-test.json"
+BASICS, ESTIMATES = "basics", "estimates"  # the checks that are not capabilities
+
+_KILLED = -9
+_DECLARATIONS = Path(__file__).parents[1] / "llama"
+
+
+class Capability(enum.StrEnum):
+    """In the order of their checks. A worker's limit is last, since it stays on the device."""
+
+    GRAPH_HOOKS = "graph hooks"
+    MEMORY_BREAKDOWN = "memory breakdown"
+    STAND_INS = "stand-in devices"
+    PROJECTOR_USAGE = "projector usage"
+    WORKER_LIMIT = "worker limit"
+
+    @property
+    def loss(self) -> str:
+        """A sentence on what a build without it loses."""
+        return _LOSSES[self]
+
+
+_LOSSES = {
+    Capability.GRAPH_HOOKS: "Prompts and batches run more slowly on an x86-64 CPU.",
+    Capability.MEMORY_BREAKDOWN: "Memory is estimated on the high side, so fewer layers may go on a GPU.",
+    Capability.STAND_INS: "Plans for workers and absent GPUs are estimated on the high side.",
+    Capability.PROJECTOR_USAGE: "The first plan of a vision model takes longer, since it loads the projector.",
+    Capability.WORKER_LIMIT: "`pannier worker` does not start.",
+}
+
+
+class Report(msgspec.Struct, frozen=True):
+    """The outcome of a self-test that the build passed."""
+
+    version: str  # llama.cpp's own
+    key: str  # of the build and the Pannier that it holds for
+    missing: dict[Capability, str] = {}  # with how each check failed
+
+    def warnings(self) -> list[str]:
+        return [f"this build of llama.cpp failed the check of its {each}. {each.loss}" for each in self.missing]
+
+
+class UnfitBuildError(RunnerError):
+    """The build cannot run models correctly at all."""
+
+
+_current: Report | None = None
+
+
+def has(capability: Capability) -> bool:
+    return capability not in of_current_build().missing
+
+
+def of_current_build() -> Report:
+    """Remembered for as long as the libraries and Pannier stay the same. A failure is raised, and tried again."""
+    global _current
+    _current = _current or _remembered() or self_test(llama_build.folder())
+    return _current
+
+
+def assume(report: Report) -> None:
+    """For the self-test's own child, which must try what is not proven yet."""
+    global _current
+    _current = report
+
+
+def current_key() -> str:
+    declared = [path.read_bytes() for path in sorted(_DECLARATIONS.glob("*.h"))]
+    facts = __version__, platform.machine(), llama_build.fingerprint(), declared
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def self_test(folder: Path) -> Report:
+    """Check the build in a folder, on the CPU, and remember the report."""
+    libraries = llama_build.libraries_in(folder)
+    with (
+        tempfile.TemporaryDirectory(prefix="pannier-", ignore_cleanup_errors=True) as scratch,
+        closing(_Examiner(folder, scratch)) as examiner,
+    ):
+        if failure := examiner.failure(BASICS):
+            raise _unfit(folder, failure)
+        report = msgspec.json.decode(examiner.last_answer, type=Report)
+        missing = {each: failure for each in Capability if (failure := examiner.failure(each))}
+        if Capability.MEMORY_BREAKDOWN in missing and (failure := examiner.failure(ESTIMATES)):
+            raise _unfit(folder, failure)
+    report = msgspec.structs.replace(report, missing=missing)
+    for path in _report_paths(libraries["llama"].parent, report.key):
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(msgspec.json.encode(report))
+            partial.replace(path)
+            break
+    return report
+
+
+class _Examiner:
+    """Runs checks in a child, and in a new one after each failure, which may have damaged its memory."""
+
+    def __init__(self, folder: Path, scratch: str) -> None:
+        self._environment = {**PROCESS_ENVIRONMENT, **os.environ, "PANNIER_ENGINE": str(folder.absolute())}
+        self._child: Child | None = None
+        self._scratch = scratch
+        self.last_answer = b""
+
+    def failure(self, check: str) -> str:
+        """Empty if the check passes."""
+        self._child = self._child or Child("pannier.engine.programs.self_test", self._environment)
+        try:
+            self.last_answer = self._child.ask((check, self._scratch), DEADLINE_S)
+            return ""
+        except RunnerError as error:
+            failure = str(error)
+        except ChildFailedError as error:
+            if error.late or error.status == _KILLED:  # says more of the machine than of the build
+                raise RunnerError("the self-test of llama.cpp was killed or took too long; try again") from None
+            failure = f"it crashed with status {error.status}: {cause(error.last_words)}"
+        self.close()
+        return failure
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+
+def _remembered() -> Report | None:
+    key = current_key()
+    for path in _report_paths(llama_build.libraries()["llama"].parent, key):
+        with suppress(OSError, msgspec.DecodeError):
+            if (report := msgspec.json.decode(path.read_bytes(), type=Report)).key == key:
+                return report
+    return None
+
+
+def _report_paths(beside: Path, key: str) -> Iterator[Path]:
+    """Beside the libraries a report moves with them and serves every user. The cache is for a read-only build."""
+    yield beside / REPORT_NAME
+    from pannier.settings import Settings  # slow to import
+
+    yield Settings.from_env().cache_dir / "self-tests" / f"{key}.json"
+
+
+def _unfit(folder: Path, failure: str) -> UnfitBuildError:
+    return UnfitBuildError(
+        f"the llama.cpp in {folder} failed its self-test ({failure.partition('; run `')[0]}); "
+        f"Pannier {__version__} is made for {llama_build.pin().tag}: "
+        "run `pannier engine install` without PANNIER_ENGINE, or update Pannier"
+    )

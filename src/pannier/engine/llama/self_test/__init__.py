@@ -1,0 +1,1 @@
+"""The checks that a build of llama.cpp goes through before it is used."""
