@@ -7,6 +7,7 @@ from pannier import __version__
 from pannier.api import server as api_server
 from pannier.cli.main import pannier as group
 from pannier.devices import nvidia, support
+from pannier.engine.ipc import capabilities
 from tests.support.command import pannier
 from tests.support.server import free_port
 
@@ -16,6 +17,16 @@ def test_healthy_machine_is_described(stub):
 
     assert re.search(r"^Backends +CPU.*RPC", report, re.MULTILINE) and re.search(r"CPU: .+ free of ", report)
     assert f"{stub.env['OLLAMA_MODELS']}: 0 model(s)" in report and f"Pannier {__version__} is running" in report
+    assert "passed, with every capability" in report
+
+
+def test_capability_that_the_engine_lacks_is_named_with_what_is_lost(stub, monkeypatch):
+    missing = {capabilities.Capability.GRAPH_HOOKS: "it crashed"}
+    monkeypatch.setattr(capabilities, "self_test", lambda _: capabilities.Report("1.0.0", "", missing))
+
+    said = CliRunner().invoke(group, ["doctor"], env=stub.env, catch_exceptions=False).output
+
+    assert "passed, but lacks: graph hooks" in said and "more slowly" in said
 
 
 def test_taken_port_is_a_problem_and_a_silent_worker_a_warning(stub):

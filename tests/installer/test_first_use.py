@@ -73,3 +73,15 @@ def test_running_server_keeps_its_engine(env, archive, mirror, tmp_path):
 
     assert f"{server.process.pid} keeps {old}" in said and f"run by process {server.process.pid}" in refused
     pannier(env, "engine", "remove", old)
+
+
+def test_archive_whose_libraries_do_not_load_is_refused_with_the_loaders_words(env, mirror, tmp_path):
+    (broken := tmp_path / "broken").mkdir()
+    for name in ("llama", "ggml", "ggml-base"):
+        (broken / f"lib{name}.so").write_text("not a library")
+    mirror.publish("b99999", {archive_name("b99999"): pack(broken, tmp_path / archive_name("b99999"))})
+
+    said = pannier(env, "engine", "install", "--version", "b99999", status=1).stderr
+
+    assert re.search(r"it failed its self-test: cannot load .*libggml-base", said) and "is made for" not in said
+    assert llama_build.selected() is None

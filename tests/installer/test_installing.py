@@ -35,6 +35,7 @@ def machine(mirror, monkeypatch):
     def self_test(folder):
         if "works" not in llama_build.libraries_in(folder)["llama"].read_text():
             raise PannierError("it fails its self-test")
+        return []
 
     monkeypatch.setattr(checking, "self_test", self_test)
     monkeypatch.setattr(checking, "finds_gpu", lambda folder: "gpu" in (folder / "libllama.so").read_text())

@@ -47,7 +47,7 @@ def doctor() -> None:
 
 def _engine(_: Settings) -> Check:
     from pannier.devices import support
-    from pannier.installer import checking
+    from pannier.engine.ipc import capabilities
 
     yield "Pannier", f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield "Tested with", f"llama.cpp {llama_build.pin().tag}"
@@ -58,10 +58,13 @@ def _engine(_: Settings) -> Check:
     yield "Engine", f"{name or 'your own build'}, in {llama_build.folder()}"
     try:
         yield "Backends", support.as_written(llama_build.backends())
-        checking.self_test(llama_build.folder())
+        report = capabilities.self_test(llama_build.folder())
     except PannierError as error:
         yield Finding(str(error), fatal=True)
         return
+    lacks = f"but lacks: {', '.join(report.missing)}" if report.missing else "with every capability"
+    yield "Self-test", f"llama.cpp {report.version} passed, {lacks}"
+    yield from map(Finding, report.warnings())
     yield from map(Finding, unused_device_warnings(needs_rpc=True))
     if name and not name.startswith(f"{tested}-"):
         yield Finding(f"this Pannier was tested with llama.cpp {tested}; `pannier engine install` selects that.")

@@ -1,25 +1,35 @@
-"""Whether an engine works on this machine. It is loaded only in children, which it may crash."""
+"""Whether a new engine works on this machine. It is loaded only in children, which it may crash."""
 
 import os
-import subprocess
-import sys
+import re
+from contextlib import closing
 from pathlib import Path
 
-from pannier import llama_build
+import msgspec
+
+from pannier.child import Child, ChildFailedError
+from pannier.devices.environment import PROCESS_ENVIRONMENT
+from pannier.engine.ipc import capabilities
 from pannier.errors import PannierError
 
 
-def self_test(libraries: Path) -> None:
-    llama_build.libraries_in(libraries)
-    if _probe(libraries).returncode:
-        raise PannierError("it fails to start")
+def self_test(libraries: Path) -> list[str]:
+    """Return a warning for each capability that the engine lacks."""
+    try:
+        return capabilities.self_test(libraries).warnings()
+    except capabilities.UnfitBuildError as error:
+        # The rest of that message is for an engine in use: it tells the user to install one.
+        cause = re.search(r"self-test \((.*)\); ", str(error), re.DOTALL)
+        raise PannierError(f"it failed its self-test: {cause[1] if cause else error}") from None
 
 
 def finds_gpu(libraries: Path) -> bool:
-    return _probe(libraries).stdout.strip().endswith("}]")
-
-
-def _probe(libraries: Path) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-P", "-m", "pannier.engine.programs.probe"]
-    environment = os.environ | {"PANNIER_ENGINE": str(libraries)}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    """A backend whose driver is missing is passed over in silence, so the self-test does not notice."""
+    # The engine outlasts whatever hides the cards from this one run.
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_VISIBLE_DEVICES")}
+    environment = PROCESS_ENVIRONMENT | environment | {"PANNIER_ENGINE": str(libraries)}
+    try:
+        with closing(Child("pannier.engine.programs.probe", environment)) as child:
+            return bool(msgspec.json.decode(child.last_line(capabilities.DEADLINE_S)))
+    except (ChildFailedError, msgspec.DecodeError):
+        return False

@@ -132,8 +132,10 @@ class _Installation:
         work = Path(tempfile.mkdtemp(dir=self._scratch))
         libraries = self._build(attempt, work) if attempt.from_source else self._download(attempt, work)
         self._report(Step(f"testing {name}"))
-        checking.self_test(libraries)
+        warnings = checking.self_test(libraries)
         self._check_gpu(libraries, attempt)
+        for warning in warnings:
+            self._report(Step(f"Warning: {warning}"))
         engines.add(name, libraries, self._scratch)
         return name
 
