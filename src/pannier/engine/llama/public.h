@@ -1,8 +1,8 @@
 /* The part of the public C interface of llama.cpp, ggml and mtmd that Pannier uses, for cffi.
  *
- * tests/engine/test_declarations.py compiles this against the real headers. It allows three liberties: an enum lists
- * only some of its values, `void *` or `uintptr_t` stands for any pointer in a struct, and `spare` is room for fields
- * that a later version appends, which then keep their defaults.
+ * tests/engine/test_declarations.py compiles this against the real headers. It allows some liberties: an enum lists
+ * only some of its values; in a struct, `void *` or `uintptr_t` stands for any pointer and `int32_t` for any enum; and
+ * `spare` is room for fields that a later version appends, which then keep their defaults.
  */
 
 /* ggml: tensors and graphs */
