@@ -77,9 +77,8 @@ def struct_facts(struct, fields):
             same = f"sizeof({real}) == 4 && __builtin_classify_type(+{real}) == __builtin_classify_type(0)"
         else:
             same = f"__builtin_types_compatible_p(__typeof__({real}), __typeof__({ours}))"
-        facts[f"{struct}.{name}"] = (
-            f"offsetof(struct {struct}, {name}) == offsetof(struct our_{struct}, {name}) && {same}"
-        )
+        placed = f"offsetof(struct {struct}, {name}) == offsetof(struct our_{struct}, {name})"
+        facts[f"{struct}.{name}"] = f"{placed} && {same}"
     if "rest" not in fields:
         size = f"offsetof(struct our_{struct}, spare)" if "spare" in fields else f"sizeof(struct our_{struct})"
         facts[f"the size of {struct}"] = f"sizeof(struct {struct}) == {size}"

@@ -105,11 +105,7 @@ def self_test(folder: Path) -> Report:
             raise _unfit(folder, failure)
     report = msgspec.structs.replace(report, missing=missing)
     for path in _report_paths(libraries["llama"].parent, report.key):
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{os.getpid()}")
-            partial.write_bytes(msgspec.json.encode(report))
-            partial.replace(path)
+        if _saved(report, path):
             break
     return report
 
@@ -142,6 +138,19 @@ class _Examiner:
         if self._child:
             self._child.close()
         self._child = None
+
+
+def _saved(report: Report, path: Path) -> bool:
+    partial = path.with_suffix(f".{os.getpid()}")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(msgspec.json.encode(report))
+            partial.replace(path)
+            return True
+        finally:
+            partial.unlink(missing_ok=True)
+    return False
 
 
 def _remembered() -> Report | None:

@@ -56,13 +56,14 @@ def _check_functions() -> None:
 
 
 def _check_defaults() -> None:
-    """A field that is added, moved or removed shifts these landmarks, which lie behind all that Pannier sets."""
+    """A field that is added, moved or removed shifts these defaults, which serve as landmarks."""
     model, context = lib.llama_model_default_params(), lib.llama_context_default_params()
     quantize, f16 = lib.llama_model_quantize_default_params(), lib.GGML_TYPE_F16
     in_place = {
         "llama_model_params": model.load_mode == lib.LLAMA_LOAD_MODE_AUTO
         and _flags(model, "vocab_only", 5) == [0, 0, 1, 0, 0],
-        "llama_context_params": (context.yarn_ext_factor, context.type_k, context.type_v) == (-1, f16, f16)
+        "llama_context_params": (context.ctx_type, context.rope_scaling_type, context.flash_attn_type) == (0, -1, -1)
+        and (context.yarn_ext_factor, context.type_k, context.type_v) == (-1, f16, f16)
         and _flags(context, "embeddings", 6) == [0, 1, 1, 1, 1, 0],
         "llama_model_quantize_params": _flags(quantize, "allow_requantize", 2) == [0, 1]
         and quantize.max_buf_size >= MIB,
