@@ -4,7 +4,7 @@ from pannier.errors import BusyError
 from pannier.units import format_size
 
 TOTAL_BYTES = 2**30
-FREE_BYTES = 2**20  # a body up to this size is always taken
+LARGE_BYTES = 2**20  # a body up to this size is always taken
 
 
 class Allowance:
@@ -13,7 +13,7 @@ class Allowance:
 
     def hold(self, holder: object, size: int) -> None:
         """Count a body at the size that it has reached."""
-        if size > FREE_BYTES:
+        if size > LARGE_BYTES:
             self._held[holder] = size
             if sum(self._held.values()) > TOTAL_BYTES:
                 self.release(holder)

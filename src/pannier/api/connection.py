@@ -1,11 +1,14 @@
 """Limits on what one connection can hold, which ASGI gives no way to set."""
 
 import asyncio
+import socket
+from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 * 2**10
 PATIENCE_S = 60.0
+PIECE_BYTES = 64 * 2**10  # a reply is written in pieces of this size, and the kernel holds no more that is unsent
 
 
 class Connection(HttpToolsProtocol):
@@ -18,6 +21,8 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._head_deadline = self._drop_later()
+        with suppress(AttributeError, OSError):  # Windows has no such option
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pannier.api.access import Access
 from pannier.api.allowance import Allowance
+from pannier.api.connection import PIECE_BYTES
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, explain
 from pannier.api.http import Backend, json_reply
@@ -94,6 +95,8 @@ class _Client:
 
     def send(self, message: Message) -> Awaitable[None]:
         # Not a coroutine: this runs for every token.
+        if len(message.get("body", b"")) > PIECE_BYTES:
+            return self._send_in_pieces(message)
         if not message.get("more_body"):
             self._note(message)
         return self._send(message)
@@ -101,6 +104,13 @@ class _Client:
     def stop_watching(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+
+    async def _send_in_pieces(self, message: Message) -> None:
+        """Each piece waits for the client, so a slow one is seen to make progress, and one that is dropped is known."""
+        body = message["body"]
+        for start in range(0, len(body), PIECE_BYTES):
+            await self._send({**message, "body": body[start : start + PIECE_BYTES], "more_body": True})
+        await self.send({**message, "body": b""})
 
     def _note(self, message: Message) -> None:
         if message["type"] == "http.response.body":

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pannier.api import body, connection
+from pannier.api import allowance, body, connection
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, HttpError, explain
 from pannier.api.monitor import Monitor
@@ -28,7 +28,6 @@ from pannier.units import format_size
 T = TypeVar("T")
 
 HEARTBEAT_S = 5.0
-_LARGE_BODY_BYTES = 2**20
 
 encode = msgspec.json.Encoder().encode
 
@@ -76,7 +75,7 @@ async def read(request: Request, kind: type[T]) -> T:
                 patience.reschedule(asyncio.get_running_loop().time() + connection.PATIENCE_S)
     except TimeoutError:
         raise HttpError(408, f"the request body stalled for {connection.PATIENCE_S:g} s; send it again") from None
-    if size > _LARGE_BODY_BYTES:
+    if size > allowance.LARGE_BYTES:
         return await asyncio.to_thread(body.parse, b"".join(chunks), kind)
     return body.parse(b"".join(chunks), kind)
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import sys
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -26,6 +27,7 @@ log = logging.getLogger("pannier.api")
 
 _IDLE_CONNECTION_S = 120  # longer than clients keep theirs, so that none is closed under a request
 _LAST_WORDS_S = 1.0
+_DESCRIPTOR_LIMITS = (1 << 16, 10240)  # macOS may refuse more than the second, whatever its hard limit says
 
 
 def serve(settings: Settings, listener: socket.socket | None = None) -> None:
@@ -33,6 +35,7 @@ def serve(settings: Settings, listener: socket.socket | None = None) -> None:
     check_binding(settings)
     _check_certificate(settings)
     _start_logging(settings.debug)
+    _raise_descriptor_limit()
     disable_created_metrics()  # type: ignore[no-untyped-call]
     listener = listener or _listen(settings)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited: a token must not wait for an ACK
@@ -99,6 +102,18 @@ def _listen(settings: Settings) -> socket.socket:
                 f"stop that server, or choose another port with OLLAMA_HOST={host}:PORT"
             ) from None
         raise PannierError(f"cannot listen on {host}, port {port}: {error.strerror}; check OLLAMA_HOST") from None
+
+
+def _raise_descriptor_limit() -> None:
+    """Each connection and each snapshot takes one, and the usual soft limit is 1,024, or 256 on macOS."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for limit in _DESCRIPTOR_LIMITS:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit if hard < 0 else min(limit, hard)), hard))
+                return
 
 
 def _check_certificate(settings: Settings) -> None:
