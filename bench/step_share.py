@@ -47,15 +47,15 @@ def shares(weights, device=None):
     Attention.choose = timed(Attention.choose, -1)  # Python that llama.cpp calls
     model = loading.load_model(Files(weights), Placement(((device, 999),) if device else ()))
     vocabulary, shape = Vocabulary(model), ContextShape(4096, 32, 512, 32)
-    load = protocol.Load(None, None, shape, {}, 0, None, False, True, [], None, 0, 0)
-    intake = Inputs(vocabulary, None)
+    load = protocol.Load(None, None, shape, {}, 0, None, False, True, [], 0)
+    inputs = Inputs(vocabulary, None)
     pipe = Pipe(None, os.fdopen(os.open(os.devnull, os.O_WRONLY), "wb"))
     generator = Generator(Context(model, shape, thread_count(), [], 0 if device else WORKSPACE_BYTES), None, pipe, load)
     for streams in 1, 16:
         for number in range(streams):
             prompt = Prompt(vocabulary.tokenize(f"Story {streams}.{number}: Once upon a time"))
             job = Job(prompt, Sampling(number, logit_bias={vocabulary.eos: -100}), 4096, 4 * STEPS)
-            generator.submit(intake.answer(protocol.Generate(number, job, [])))
+            generator.submit(inputs.decoding(protocol.Generate(number, job, [])))
         for _ in range(10):
             generator.step()
         native[0], started = 0.0, time.perf_counter()

@@ -184,6 +184,9 @@ class Settings(FromEnvironment):
     stall_timeout_s: float = setting(
         30.0, "PANNIER_STALL_TIMEOUT", _time_limit, "30s",
         "Time without progress after which a runner is replaced; 0 is no limit")
+    eviction_wait_s: float = setting(
+        120.0, "PANNIER_EVICTION_WAIT", _time_limit, "2m",
+        "Time that a busy model may stay once another needs its memory; 0 is no limit")
     drain_timeout_s: float = setting(
         30.0, "PANNIER_DRAIN_TIMEOUT", _seconds, "30s", "Time that open requests get to finish after SIGTERM")
     # fmt: on

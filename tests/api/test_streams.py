@@ -5,6 +5,7 @@ import json
 import logging
 import socket
 import threading
+import time
 from types import SimpleNamespace
 
 import anthropic
@@ -43,7 +44,7 @@ class Stage:
         self.go_on = threading.Event()
         self.begun = self.ended = self.played = 0
 
-    async def generate(self, request):
+    async def generate(self, request, shared=None):
         self.begun += 1
         try:
             for step in self.steps:
@@ -61,8 +62,9 @@ class Stage:
 @pytest.fixture(scope="module")
 def staged(server, agent):
     settings, service = Settings.from_env(server.env), SimpleNamespace()
-    fleet = Fleet(settings)
-    backend = Backend(settings, Store(settings.models_dir, settings.cache_dir), fleet, service, Monitor(Metrics(fleet)))
+    store = Store(settings.models_dir, settings.cache_dir)
+    fleet = Fleet(settings, store)
+    backend = Backend(settings, store, fleet, service, Monitor(Metrics(fleet)))
     listener, runner = socket.create_server(("127.0.0.1", 0)), uvicorn.Server(configuration(backend))
     thread = threading.Thread(target=runner.run, args=([listener],))
     thread.start()
@@ -185,6 +187,18 @@ def test_client_that_leaves_cancels_all_its_choices(staged, stage):
     wait_until(lambda: stage.ended == 5, "every choice to be cancelled", 10)
 
 
+def test_client_that_reads_a_large_reply_slowly_but_steadily_gets_all_of_it(staged, stage, monkeypatch):
+    monkeypatch.setattr(connection, "PATIENCE_S", 1)
+    stage.steps, received = [Started(1), Delta(content="x" * 18_000_000), Done("stop")], 0
+
+    with send_raw(staged, "/api/chat", stream=False) as client:
+        while received < 18_000_000 and (data := client.recv(100_000)):
+            received += len(data)
+            time.sleep(len(data) / 6e6)
+
+    assert received >= 18_000_000
+
+
 def test_client_that_stops_reading_holds_back_its_own_answer_only_and_is_dropped(staged, stage, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 0.5)
     stage.steps = [Started(1), *[Delta(content="x" * 2**16)] * 4096, Done("stop")]
@@ -217,7 +231,7 @@ def test_body_over_the_limit_is_refused_unread_or_as_it_arrives(staged, monkeypa
 
 
 def test_large_bodies_share_one_allowance_until_they_end_or_stall(staged, monkeypatch):
-    monkeypatch.setattr(allowance, "FREE_BYTES", 100)
+    monkeypatch.setattr(allowance, "LARGE_BYTES", 100)
     monkeypatch.setattr(allowance, "TOTAL_BYTES", 3000)
     monkeypatch.setattr(connection, "PATIENCE_S", 2)
 

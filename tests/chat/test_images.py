@@ -4,10 +4,18 @@ import io
 import PIL.Image
 import pytest
 
-from pannier.chat import images
+from pannier.chat import images, pixels
 from pannier.errors import InvalidRequestError
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
+
+
+def decoded(files, decoder=None):
+    async def main():
+        async with (decoder or pixels.Decoder()).decoded(files) as found:
+            return found
+
+    return asyncio.run(main())
 
 
 def file_of(picture, format="PNG", **options):
@@ -73,7 +81,7 @@ NOISE = PIL.Image.effect_noise((64, 64), 50)
 )
 def test_what_is_no_whole_image_is_refused_by_its_number(file):
     with pytest.raises(InvalidRequestError, match="image 2 is not"):
-        asyncio.run(images.Decoder().decode([file_of(NOISE), file]))
+        decoded([file_of(NOISE), file])
 
 
 def test_too_many_pixels_are_refused_from_the_header_alone():
@@ -86,10 +94,30 @@ def test_too_many_pixels_are_refused_from_the_header_alone():
 )
 def test_a_request_has_limits_of_its_own(size, count, message):
     with pytest.raises(InvalidRequestError, match=message):
-        asyncio.run(images.Decoder().decode([file_of(PIL.Image.new("L", size))] * count))
+        decoded([file_of(PIL.Image.new("L", size))] * count)
 
 
 def test_repeated_image_is_not_decoded_again():
-    decoder = images.Decoder()
+    decoder = pixels.Decoder()
 
-    assert asyncio.run(decoder.decode([file_of(NOISE)]))[0] is asyncio.run(decoder.decode([file_of(NOISE)]))[0]
+    assert decoded([file_of(NOISE)], decoder)[0] is decoded([file_of(NOISE)], decoder)[0]
+
+
+def test_requests_wait_for_room_for_their_pixels_and_small_ones_pass_without_starving_a_large_one():
+    async def main():
+        budget, holding = pixels.PixelBudget(), set()
+
+        async def hold(name, millions):
+            async with budget.hold(millions * 10**6):
+                holding.add(name)
+                await asyncio.Event().wait()
+
+        sizes = {"first": 60, "large": 100, "small": 40, "late": 40}
+        tasks = {name: asyncio.create_task(hold(name, size)) for name, size in sizes.items()}
+        await asyncio.sleep(0)
+        before = set(holding)
+        tasks["first"].cancel()
+        await asyncio.wait([tasks["first"]])
+        return before, holding - before
+
+    assert asyncio.run(main()) == ({"first", "small"}, {"large"})

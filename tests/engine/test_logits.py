@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pannier.engine.generate.generator import Generator
 from pannier.engine.generate.inputs import Inputs
-from pannier.engine.ipc import protocol
+from pannier.engine.ipc import protocol, shared_memory
 from pannier.engine.ipc.work import Job, Prompt, Sampling
 from pannier.engine.llama import attention, loading, products
 from pannier.engine.llama.context import Context
@@ -36,9 +36,10 @@ class Engine:
         self.model = loading.load_model(Files(str(path)), Placement())
         self.context = Context(self.model, shape, 1, [], 64 << 20)
         snapshots = [snapshot for snapshot, _ in self.snapshots.values()]
-        load = protocol.Load(None, None, shape, {}, 1, None, False, True, snapshots, None, 1 << 30, 1 << 30)
+        load = protocol.Load(None, None, shape, {}, 1, None, False, True, snapshots, 1 << 30)
         self.generator = Generator(self.context, None, self, load)
-        self.seen, self.outputs, self.messages = [], {}, []
+        self.generator.snapshots.lend(1 << 30)
+        self.seen, self.outputs, self.messages, self.served = [], {}, [], 0
 
     def close(self):
         self.context.close()
@@ -49,16 +50,22 @@ class Engine:
         for request_id, output in getattr(message, "outputs", []):
             self.outputs[request_id].append(output)
 
-    def send_later(self, parts, closing):
-        self.messages.append(closing)
-        if isinstance(closing, protocol.Saved):
-            self.snapshots[closing.snapshot.id] = closing.snapshot, b"".join(parts)
-        else:
-            self.generator.deliver(closing.snapshot_id, memoryview(self.snapshots[closing.snapshot_id][1]))
+    def step(self):
+        self.generator.step()
+        self.serve()
+
+    def serve(self):
+        for message in self.messages[self.served :]:
+            if isinstance(message, protocol.Saved):
+                self.snapshots[message.snapshot.id] = message.snapshot, shared_memory.attach(message.address)
+                self.generator.snapshots.kept(message.snapshot.id)
+            elif isinstance(message, protocol.Wanted):
+                self.generator.snapshots.deliver(message.snapshot_id, self.snapshots[message.snapshot_id][1].address)
+        self.served = len(self.messages)
 
     def ask(self, tokens, length=4, marks=()):
         job = Job(Prompt(tokens, list(marks)), Sampling(len(self.outputs)), 8192, length)
-        answer = Inputs(Vocabulary(self.model), None).answer(protocol.Generate(len(self.outputs), job, []))
+        answer = Inputs(Vocabulary(self.model), None).decoding(protocol.Generate(len(self.outputs), job, []))
         write = answer.sample
 
         def watched(rows, draft, ranked):
@@ -74,7 +81,7 @@ class Engine:
 
     def finish(self):
         while not all(outputs and outputs[-1].ending for outputs in self.outputs.values()):
-            self.generator.step()
+            self.step()
 
     def count(self, kind):
         return sum(isinstance(message, kind) for message in self.messages)
@@ -146,6 +153,7 @@ def test_restoring_into_another_runner_with_another_pool(start):
     first.ask(document + text(1, 10), 40, marks=[150])
     first.finish()
     assert first.generator.save_one()
+    first.serve()
     second = start(pool=512, slots=2, snapshots=first.snapshots)
     answer = second.ask(document + text(2, 6))
     second.finish()

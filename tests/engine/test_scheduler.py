@@ -39,7 +39,7 @@ def test_pool_is_never_overdrawn_and_every_request_ends_with_its_own_answer(memo
         stem = rng.choice(stems)
         prompt = stem + [rng.randrange(3) for _ in range(rng.choice([1, 5, 50]))]
         length, marks = rng.choice([1, 6, 40]), rng.choice([[], [len(stem)]])
-        asked[world.add(prompt, length, rng.choice("aab"), marks)] = prompt, length
+        asked[world.add(prompt, length, rng.choice("aab"), marks, client=rng.choice("xxyz"))] = prompt, length
         if len(prompt) < 150:
             stems += [prompt[:-1], prompt + alone(prompt, length)]
         for _ in range(rng.choice([0, 0, 3, 30])):
@@ -79,7 +79,7 @@ def test_next_turn_reads_only_what_is_new_even_if_the_answer_was_rewritten(memor
 
 
 @any_memory
-def test_evicted_prefix_comes_back_from_the_shelf(memory):
+def test_evicted_prefix_comes_back_from_its_snapshot(memory):
     world = Simulation(pool=256, slots=1, **memory)
     for prompt in DOCUMENT, DOCUMENT[::-1], DOCUMENT:
         request = world.add(prompt)
@@ -152,6 +152,66 @@ def test_shift_keeps_the_head_and_goes_on_past_the_context(memory):
     assert len(world.answers[request]) == 300
     assert request.tokens[:4] == DOCUMENT[:4]
     assert len(request.tokens) <= 64
+
+
+def test_other_clients_one_token_does_not_wait_for_a_crowd_of_requests():
+    world = Simulation(slots=1)
+    crowd = [world.add([1, number], 10, client="a") for number in range(36)]
+    world.step()
+    other = world.add([2], 1, client="b")
+    while other in world.open:
+        world.step()
+
+    assert sum(request not in world.open for request in crowd) <= 2
+
+
+def test_client_with_every_slot_gives_one_up_at_once_and_its_answer_goes_on_later():
+    world = Simulation(pool=2048, slots=4)
+    crowd = [world.add([1, number], 100, client="a") for number in range(4)]
+    world.step()
+    other = world.add([2], 1, client="b")
+    world.step()
+
+    assert other not in world.open
+    world.finish()
+    assert [world.answers[request] for request in crowd] == [alone([1, number], 100) for number in range(4)]
+
+
+def test_clients_get_equal_parts_of_the_prefill_however_many_prompts_each_has():
+    world = Simulation(pool=8192, slots=8)
+    for number in range(6):
+        world.add([number] * 100, client="a")
+    other = world.add([9] * 1000, client="b")
+
+    assert {chunk.request: len(chunk.cells) for chunk in world.step().chunks}[other] == 32
+
+
+def test_short_requests_pass_a_long_one_that_waits_for_room_but_not_for_ever():
+    world = Simulation(pool=1024, slots=8, grows=False)
+    first = world.add([1] * 300, 30)
+    world.step()
+    long, passed = world.add([2] * 900, 1), []
+    for number in range(60):
+        if long in world.open and len(world.open) < 4:
+            passed.append(world.add([3, number], 5))
+        world.step()
+        if number == 15:
+            assert first in world.open and passed[0] not in world.open
+
+    assert long not in world.open
+
+
+def test_prompt_is_compared_with_a_few_snapshots_however_many_there_are():
+    rng, world = random.Random(0), Simulation(slots=1)
+    prompts = [[*DOCUMENT[:20], *(rng.randrange(1000) for _ in range(30))] for _ in range(300)]
+    for prompt in prompts:
+        world.add(prompt, 1)
+        world.finish()
+    again = world.add([*prompts[7], 1], 1)
+    world.finish()
+
+    assert len(world.snapshots) > 290 and len(world.snapshots.nearest("", prompts[7])) <= 16
+    assert again.cached_tokens == 50
 
 
 def test_answer_without_shift_ends_at_the_context():

@@ -1,6 +1,6 @@
-from pannier.fleet.backoff import Backoff
-from pannier.fleet.eviction import as_good, available, fewest
-from pannier.fleet.load_options import merged
+from pannier.fleet.policy.backoff import Backoff
+from pannier.fleet.policy.eviction import as_good, available, fewest
+from pannier.fleet.policy.state import Ticket
 from pannier.planner.plan import HOST, ContextShape, Device, LoadOptions, Placement, Plan, Share
 
 CARD = "GPU-1"
@@ -52,8 +52,10 @@ def test_graphs_are_given_up_first_then_batch_and_memory_and_at_last_the_device(
     assert room[:3] == [1000, 1000, 600] and room[2:] == sorted(room[2:], reverse=True) and room[-1] == 0
 
 
-def test_request_that_wishes_nothing_changes_nothing():
+def test_request_that_asks_for_nothing_changes_nothing():
     held = LoadOptions(gpu_layers=0, spread=True)
 
-    assert merged(held, LoadOptions()) == held
-    assert merged(held, LoadOptions(threads=2)) == LoadOptions(gpu_layers=0, spread=True, threads=2)
+    assert Ticket(0, "m", "", LoadOptions()).applied_to(held) == held
+    assert Ticket(0, "m", "", LoadOptions(threads=2)).applied_to(held) == LoadOptions(
+        gpu_layers=0, spread=True, threads=2
+    )

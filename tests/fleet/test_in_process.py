@@ -1,29 +1,31 @@
 """The fleet with real runners and no HTTP, for what a client cannot see."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from pannier.engine.ipc.work import Job, Prompt, Sampling
+from pannier.errors import RunnerError
+from pannier.fleet import channels, placing
 from pannier.fleet.fleet import Fleet
-from pannier.fleet.process import RunnerProcess
 from pannier.planner.plan import Files, LoadOptions
 from pannier.settings import Settings
+from pannier.store.holding import Held
 from tests.support import tiny
 
 JOB = Job(Prompt(list(b"Once upon a time")), Sampling(7), 1024, 300)
 
 
 @pytest.fixture
-def with_fleet(tmp_path, monkeypatch):
-    monkeypatch.setattr("pannier.store.layouts.runnable", lambda model, _: Files(str(model.weights)))
+def with_fleet(tmp_path):
+    store = SimpleNamespace(hold=lambda model: Held(Files(model.weights_key, identity=model.weights_key), ExitStack()))
 
     def run(scenario, **settings):
         async def main():
-            fleet = Fleet(Settings(cache_dir=tmp_path, **settings))
+            fleet = Fleet(Settings(cache_dir=tmp_path, **settings), store)
             try:
                 return await scenario(fleet)
             finally:
@@ -35,11 +37,11 @@ def with_fleet(tmp_path, monkeypatch):
 
 
 def model(folder, arch="llama", **overrides):
-    return SimpleNamespace(name=arch, weights=tiny.write(arch, folder, **overrides), projector=None, adapters=())
+    return SimpleNamespace(name=arch, weights_key=str(tiny.write(arch, folder, **overrides)))
 
 
 def test_answer_that_nobody_reads_is_set_aside_and_goes_on_when_they_do(with_fleet, tmp_path, monkeypatch):
-    monkeypatch.setattr(RunnerProcess, "MAX_UNREAD", 20)
+    monkeypatch.setattr(channels, "MAX_UNREAD", 20)
 
     async def scenario(fleet):
         async with (
@@ -47,7 +49,7 @@ def test_answer_that_nobody_reads_is_set_aside_and_goes_on_when_they_do(with_fle
             aclosing(session.generate(JOB)) as outputs,
         ):
             first = await anext(outputs)
-            [channel] = session.runner.process.channels.values()
+            [channel] = session.connection.channels.values()
             async for _ in session.generate(JOB):
                 pass
             return len(channel.results), [first] + [output async for output in outputs]
@@ -60,13 +62,29 @@ def test_answer_that_nobody_reads_is_set_aside_and_goes_on_when_they_do(with_fle
 
 def test_models_that_are_busy_at_once_divide_the_cores(with_fleet, tmp_path):
     async def scenario(fleet):
-        async with fleet.open(model(tmp_path), LoadOptions(), None) as first:
-            async with fleet.open(model(tmp_path, seed=1), LoadOptions(), None) as second:
-                together = first.runner.sharing, second.runner.sharing
-                assert [output async for output in first.generate(JOB)][-1].ending
-            return together, first.runner.sharing
+        def sharing():
+            return [runner.sharing for _, runner in fleet._state.runners]
 
-    assert with_fleet(scenario) == ((2, 2), 1)
+        async with fleet.open(model(tmp_path), LoadOptions(), None) as first:
+            async with fleet.open(model(tmp_path, seed=1), LoadOptions(), None):
+                together = sharing()
+                assert [output async for output in first.generate(JOB)][-1].ending
+            return together, sharing()[0]
+
+    assert with_fleet(scenario) == ([2, 2], 1)
+
+
+@pytest.mark.parametrize("method", ["find", "needs_rehearsal"])
+def test_bug_in_a_task_ends_the_wait_for_it_and_the_next_request_is_served(with_fleet, tmp_path, monkeypatch, method):
+    async def scenario(fleet):
+        with monkeypatch.context() as patch, pytest.raises(RunnerError, match=r"internal error \(ZeroDivisionError"):
+            patch.setattr(placing.Placer, method, lambda *_: 1 / 0)
+            async with fleet.open(model(tmp_path), LoadOptions(), None):
+                pass
+        async with fleet.open(model(tmp_path), LoadOptions(), None) as session:
+            return (await session.tokenize(["abc"], add_special=False)).tokens
+
+    assert with_fleet(scenario) == list(b"abc")
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "qwen35"])

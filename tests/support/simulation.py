@@ -32,8 +32,16 @@ class Simulation:
         self.open = set()
         self.cells_read = 0
 
-    def add(self, tokens, answer_length=4, owner="", marks=(), context=10_000, shift_keep=None):
-        job = Job(Prompt(list(tokens), list(marks)), Sampling(0), context, answer_length, shift_keep, owner=owner)
+    def add(self, tokens, answer_length=4, owner="", marks=(), context=10_000, shift_keep=None, client=""):
+        job = Job(
+            Prompt(list(tokens), list(marks)),
+            Sampling(0),
+            context,
+            answer_length,
+            shift_keep,
+            owner=owner,
+            client=client,
+        )
         request = ScheduledRequest.of(len(self.answers), job)
         self.answers[request] = []
         self.open.add(request)
@@ -63,7 +71,7 @@ class Simulation:
         for chunk in step.chunks:
             self._answer(chunk)
         if self.scheduler.wanted_tokens:
-            self._relieve(stuck=not step.chunks and len(self.scheduler.waiting[0].tokens) > self.cache.pool_tokens)
+            self._relieve(stuck=not step.chunks and self.scheduler.required_tokens > 0)
         return step
 
     def _relieve(self, stuck):
@@ -109,7 +117,9 @@ class Simulation:
                 self._cut(slot, position, checkpoint)
             case actions.Mark(slot, checkpoint):
                 checkpoint.state = self._tokens(slot)
-            case actions.Save(slot, snapshot, checkpoints) if self.snapshots_kept:
+            case actions.Save() if not self.snapshots_kept:
+                self.snapshots.undo(action)
+            case actions.Save(slot, snapshot, checkpoints):
                 assert snapshot.tokens == self._tokens(slot)
                 self.saved[snapshot.id] = self.slots[slot], [checkpoint.state for checkpoint in checkpoints]
             case actions.Fetch(snapshot_id):

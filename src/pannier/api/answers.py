@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from pannier.api.http import backend, exchange
+from pannier.chat.preparation import Preparation
 from pannier.chat.request import Delta, Done, Embeddings, Event, Request, Scores
 from pannier.chat.service import Service
 
@@ -17,11 +18,12 @@ Numbered = AsyncGenerator[tuple[int, Event], None]
 Result = TypeVar("Result", Embeddings, Scores)
 
 
-def ask(http: HttpRequest, request: Request) -> Events:
+def ask(http: HttpRequest, request: Request, shared: Preparation | None = None) -> Events:
     """Start an answer on the caller's account."""
     parts, account = backend(http), exchange(http)
     _open_account(http, request.model)
-    return parts.monitor.follow(account, parts.service.generate(replace(request, owner=account.owner)))
+    request = replace(request, owner=account.owner, client=account.client)
+    return parts.monitor.follow(account, parts.service.generate(request, shared))
 
 
 async def compute(http: HttpRequest, model: str, work: Callable[[Service], Awaitable[Result]]) -> Result:

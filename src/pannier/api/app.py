@@ -31,7 +31,7 @@ async def running(settings: Settings) -> AsyncIterator[Backend]:
     """Start the parts, and stop every runner at the end."""
     store = Store(settings.models_dir, settings.cache_dir, keep_unused=settings.no_prune)
     await asyncio.to_thread(store.tidy)
-    fleet = Fleet(settings)
+    fleet = Fleet(settings, store)
     monitor = Monitor(Metrics(fleet))
     logging.getLogger("pannier.fleet").addHandler(monitor)
     await fleet.start()

@@ -14,7 +14,7 @@ class Exchange:
 
     method: str
     path: str
-    client: str = ""
+    address: str = ""  # the client's
     started_s: float = field(default_factory=time.monotonic)
     owner: str = ""  # stands for the API key
     model: str = ""
@@ -25,6 +25,11 @@ class Exchange:
     prompt_tokens: int | None = None  # None until the model has the request
     cached_tokens: int = 0
     output_tokens: int = 0
+
+    @property
+    def client(self) -> str:
+        """Whose share of the server it uses: its key's or, with no key, its address's."""
+        return self.owner or self.address
 
     @property
     def outcome(self) -> int:

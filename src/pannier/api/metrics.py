@@ -62,9 +62,9 @@ class _FleetCollector(Collector):
         self._fleet = fleet
 
     def collect(self) -> Iterator[Metric]:
-        beyond_slots = sum(max(0, loaded.requests - loaded.plan.shape.slots) for loaded in self._fleet.loaded())
-        queued = self._fleet.waiting + beyond_slots
-        yield GaugeMetricFamily("pannier_queued_requests", "Requests that wait for a load or a slot", queued)
+        yield GaugeMetricFamily(
+            "pannier_queued_requests", "Requests that wait for a load or a slot", self._fleet.queued
+        )
         yield GaugeMetricFamily("pannier_snapshot_bytes", "Host memory of saved prompts", self._fleet.snapshot_bytes)
         recoveries = CounterMetricFamily("pannier_recoveries", "Runners that were replaced", labels=["cause"])
         for cause, count in self._fleet.recoveries.items():

@@ -75,8 +75,8 @@ class Monitor(logging.Handler):
 def describe(exchange: Exchange, seconds: float) -> str:
     """A request's line in the log. It leaves out the text of an error, which may quote the request."""
     words = [exchange.method, quote(exchange.path[:120], safe="/:"), str(exchange.outcome), f"{seconds:.3f}s"]
-    if exchange.client:
-        words.append(f"client={exchange.client}")
+    if exchange.address:
+        words.append(f"client={exchange.address}")
     if exchange.owner:
         words.append(f"key={exchange.owner[:8]}")
     if exchange.model:

@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from pannier.api import fields
 from pannier.api.answers import Events, ask, whole
-from pannier.api.http import Stream, backend, json_reply, line, read
+from pannier.api.http import Stream, backend, exchange, json_reply, line, read
 from pannier.chat.request import Completion, Delta, Done, Message, Request, ThinkLevel, ToolCall
 from pannier.errors import InvalidRequestError
 
@@ -204,12 +204,14 @@ async def _reply(http: HttpRequest, request: Request, *, stream: bool) -> Respon
 
 async def tokenize(http: HttpRequest) -> Response:
     body = await read(http, TokenizeBody)
-    return json_reply({"tokens": await backend(http).service.tokenize(body.model, body.content)})
+    return json_reply({"tokens": await backend(http).service.tokenize(body.model, body.content, exchange(http).client)})
 
 
 async def detokenize(http: HttpRequest) -> Response:
     body = await read(http, DetokenizeBody)
-    return json_reply({"content": await backend(http).service.detokenize(body.model, body.tokens)})
+    return json_reply(
+        {"content": await backend(http).service.detokenize(body.model, body.tokens, exchange(http).client)}
+    )
 
 
 routes = [

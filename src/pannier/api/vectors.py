@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from pannier.api import fields
 from pannier.api.answers import compute
-from pannier.api.http import backend, json_reply, read
+from pannier.api.http import backend, exchange, json_reply, read
 from pannier.chat.request import Embeddings
 from pannier.errors import InvalidRequestError
 from pannier.store.model import StoredModel
@@ -112,6 +112,7 @@ async def _embed(http: HttpRequest, body: EmbedBody, *, normalize: bool = True) 
             normalize=normalize,
             options=body.options,
             keep_alive_s=fields.keep_alive_s(body.keep_alive),
+            client=exchange(http).client,
         ),
     )
 
@@ -125,7 +126,13 @@ async def rerank(http: HttpRequest) -> Response:
         http,
         body.model,
         lambda service: service.rerank(
-            body.model, body.query, texts, truncate=body.truncate, options=body.options, keep_alive_s=keep_alive_s
+            body.model,
+            body.query,
+            texts,
+            truncate=body.truncate,
+            options=body.options,
+            keep_alive_s=keep_alive_s,
+            client=exchange(http).client,
         ),
     )
     results = [

@@ -56,4 +56,5 @@ def job(request: Request, options: Options, built: Built, facts: Facts, context_
         thinking_end=built.constraint.thinking_end,
         thinking_budget=request.thinking_budget if built.constraint.thinking_end else None,
         owner=request.owner,
+        client=request.client,
     )

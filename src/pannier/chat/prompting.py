@@ -40,12 +40,12 @@ class Prompter:
 
     async def whole(self) -> Built:
         """The prompt, whether or not it fits."""
-        return await self._build(self._accepted.conversation.messages)
+        return await self._build(self._accepted.conversation.messages, to_fit=False)
 
     async def fitted(self, num_predict: int) -> Built:
         """The prompt, less the oldest turns of a chat that allows it."""
         may_cut = self._request.truncate and not isinstance(self._request.input, Completion)
-        built = await (self._shortened(num_predict) if may_cut else self.whole())
+        built = await (self._shortened(num_predict) if may_cut else self._build(self._accepted.conversation.messages))
         if len(built.prompt.tokens) >= self._context_tokens:
             raise self._too_long(f"{len(built.prompt.tokens)} tokens")
         return built
@@ -54,12 +54,12 @@ class Prompter:
         messages, context = self._accepted.conversation.messages, self._context_tokens
         cuts = overflow.cuts(messages)
         if not cuts:
-            return await self.whole()
+            return await self._build(messages)
         low = overflow.probably_too_long(messages, cuts, context)
         if low is None or await self._fits(context, cuts[low]):
             low = 0
             with suppress(PromptTooLongError):
-                built = await self.whole()
+                built = await self._build(messages)
                 if not overflow.is_crowded(len(built.prompt.tokens), context, num_predict):
                     return built
         fits = partial(self._fits, context - overflow.room_for_answer(context, num_predict))
@@ -71,7 +71,7 @@ class Prompter:
             return len(built.prompt.tokens) <= most_tokens
         return False
 
-    async def _build(self, messages: tuple[Message, ...], with_marks: bool = True) -> Built:
+    async def _build(self, messages: tuple[Message, ...], with_marks: bool = True, to_fit: bool = True) -> Built:
         size = conversation.size(messages, self._request.tools)
         if size > max(_ALWAYS_READ_CHARS, _MAX_CHARS_PER_TOKEN * self._context_tokens):
             raise self._too_long(f"about {size} characters")
@@ -82,7 +82,12 @@ class Prompter:
             answer_start += tags.open
         rendered = replace(rendered, text=answer_start + thought)
         parts, marks = rendering.parts(rendered, self._images)
-        prompt = await self._session.tokenize(parts, marks=marks)
+        try:
+            prompt = await self._session.tokenize(
+                parts, marks=marks, most_tokens=self._context_tokens if to_fit else None
+            )
+        except PromptTooLongError as amount:
+            raise self._too_long(str(amount)) from None
         if not prompt.tokens:
             raise InvalidRequestError("the prompt is empty once rendered; check the model's template")
         dropped = len(self._accepted.conversation.messages) - len(messages)

@@ -66,6 +66,7 @@ class Request(Struct, frozen=True):
     logit_bias: dict[int, float] = {}
     render_only: bool = False
     owner: str = ""  # stands for the API key: prefixes are not shared between owners
+    client: str = ""  # the key or, with none, the address: the server is shared fairly between clients
 
 
 class Logprob(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Everything that a client can ask of a model, whatever dialect it speaks."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from functools import partial
 from time import perf_counter_ns
 from typing import Any
@@ -11,21 +11,23 @@ from msgspec.structs import replace
 from pannier.chat import budget, intake, jobs, vectors
 from pannier.chat.capabilities import Abilities, abilities
 from pannier.chat.generation import Generation
-from pannier.chat.images import PLACEHOLDER, Decoder
+from pannier.chat.images import PLACEHOLDER
 from pannier.chat.intake import Accepted
+from pannier.chat.pixels import Decoder
+from pannier.chat.preparation import Preparation
 from pannier.chat.prompting import Prompter
 from pannier.chat.request import Done, Embeddings, Event, Request, Scores, Started, Usage
-from pannier.engine.ipc.work import Passages, Vectors
+from pannier.engine.ipc.work import Image, Passages, Vectors
 from pannier.errors import InvalidRequestError
 from pannier.fleet.fleet import Fleet
 from pannier.fleet.session import Session
 from pannier.options import Options, resolve
-from pannier.planner.plan import LoadOptions
 from pannier.settings import Settings
 from pannier.store.model import StoredModel
 from pannier.store.store import Store
 
 MAX_PASSAGES = 8192
+MAX_TOKENIZED_CHARS = 2_000_000  # llama.cpp takes about 70 bytes for each
 
 
 class Service:
@@ -33,21 +35,27 @@ class Service:
         self._settings, self._store, self._fleet = settings, store, fleet
         self._images = Decoder()
 
-    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        """Every refusal that can be known is raised before Started. Close the generator to cancel."""
+    async def generate(self, request: Request, shared: Preparation | None = None) -> AsyncGenerator[Event, None]:
+        """Every refusal that can be known is raised before Started. Close the generator to cancel.
+
+        Requests that differ only in their seeds may share a preparation.
+        """
         arrived = perf_counter_ns()
         model = self._store.get(request.model)
         options = resolve(request.options, model.parameters)
         if intake.is_empty(request):
-            yield await self._load_or_unload(model, options, request.keep_alive_s)
+            yield await self._load_or_unload(model, options, request.keep_alive_s, request.client)
             return
-        async with self._opened(request, model, options) as (accepted, prompter, session, load_ns):
-            built = await prompter.fitted(options.num_predict)
+        shared = shared or Preparation()
+        async with self._opened(request, model, options, shared) as (accepted, prompter, session, load_ns):
+            built = await shared.once("prompt", partial(prompter.fitted, options.num_predict))
             if request.render_only:
                 text = PLACEHOLDER.sub(r"[img-\1]", built.text)
                 done = Done("stop", rendered=text, image_count=len(built.prompt.images))
             else:
-                job = jobs.job(request, options, built, session.facts, self._context_tokens(options, session))
+                # An answer that outgrows the memory of the moment asks for more. Only its context may cut it short.
+                most = session.context_tokens if request.shift else session.facts.trained_tokens
+                job = jobs.job(request, options, built, session.facts, self._context_tokens(options, most))
                 yield Started(len(job.prompt.tokens))
                 generation = Generation(accepted, options, built)
                 async with aclosing(session.generate(job)) as outputs:
@@ -66,7 +74,8 @@ class Service:
         model = self._store.get(request.model)
         if intake.is_empty(request):
             return 0
-        async with self._opened(request, model, resolve(request.options, model.parameters)) as (_, prompter, _, _):
+        options = resolve(request.options, model.parameters)
+        async with self._opened(request, model, options, Preparation()) as (_, prompter, _, _):
             return len((await prompter.whole()).prompt.tokens)
 
     async def embed(
@@ -79,13 +88,14 @@ class Service:
         normalize: bool = True,
         options: Mapping[str, Any] | None = None,
         keep_alive_s: float | None = None,
+        client: str = "",
     ) -> Embeddings:
         if dimensions is not None and dimensions < 0:
             raise InvalidRequestError(f"dimensions must be positive, not {dimensions}")
         stored, able = await self._find(model)
         if "embedding" not in able.capabilities or able.ranks:
             raise InvalidRequestError(f'"{model}" does not support embeddings; choose an embedding model')
-        rows, usage = await self._read(stored, Passages(texts, 0, truncate), options, keep_alive_s)
+        rows, usage = await self._read(stored, Passages(texts, 0, truncate, client=client), options, keep_alive_s)
         work = partial(vectors.embeddings, rows, dimensions, normalize)
         return Embeddings(await budget.run(work, len(rows.float32)), usage)
 
@@ -98,51 +108,67 @@ class Service:
         truncate: bool = True,
         options: Mapping[str, Any] | None = None,
         keep_alive_s: float | None = None,
+        client: str = "",
     ) -> Scores:
         stored, able = await self._find(model)
         if not able.ranks:
             raise InvalidRequestError(f'"{model}" does not support reranking; choose a cross-encoder')
-        rows, usage = await self._read(stored, Passages(documents, 0, truncate, query), options, keep_alive_s)
+        rows, usage = await self._read(stored, Passages(documents, 0, truncate, query, client), options, keep_alive_s)
         return Scores(vectors.relevance(rows, able.architecture), usage)
 
-    async def tokenize(self, model: str, text: str) -> list[int]:
-        async with self._fleet.open(*self._as_stored(model), None) as session:
+    async def tokenize(self, model: str, text: str, client: str = "") -> list[int]:
+        if len(text) > MAX_TOKENIZED_CHARS:
+            raise InvalidRequestError(
+                f"the text has {len(text)} characters and the limit is {MAX_TOKENIZED_CHARS}; send it in parts"
+            )
+        async with self._as_stored(model, client) as session:
             return (await session.tokenize([text], add_special=False)).tokens
 
-    async def detokenize(self, model: str, tokens: list[int]) -> str:
-        async with self._fleet.open(*self._as_stored(model), None) as session:
+    async def detokenize(self, model: str, tokens: list[int], client: str = "") -> str:
+        if len(tokens) > MAX_TOKENIZED_CHARS:
+            raise InvalidRequestError(
+                f"the request has {len(tokens)} tokens and the limit is {MAX_TOKENIZED_CHARS}; send them in parts"
+            )
+        async with self._as_stored(model, client) as session:
             return (await session.detokenize(tokens)).decode(errors="replace")
 
-    def _as_stored(self, name: str) -> tuple[StoredModel, LoadOptions]:
+    def _as_stored(self, name: str, client: str) -> AbstractAsyncContextManager[Session]:
         model = self._store.get(name)
-        return model, jobs.load_options(resolve({}, model.parameters))
+        return self._fleet.open(model, jobs.load_options(resolve({}, model.parameters)), None, client)
 
     async def _find(self, name: str) -> tuple[StoredModel, Abilities]:
         model = self._store.get(name)
         return model, await budget.run(partial(abilities, model, self._settings.go_template))
 
-    def _context_tokens(self, options: Options, session: Session) -> int:
-        return min(options.num_ctx or self._settings.context_length or session.context_tokens, session.context_tokens)
+    def _context_tokens(self, options: Options, most: int) -> int:
+        return min(options.num_ctx or self._settings.context_length or most, most)
 
-    async def _load_or_unload(self, model: StoredModel, options: Options, keep_alive_s: float | None) -> Done:
+    async def _load_or_unload(
+        self, model: StoredModel, options: Options, keep_alive_s: float | None, client: str
+    ) -> Done:
         if keep_alive_s == 0:
             await self._fleet.unload(model)
             return Done("unload")
-        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s):
+        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s, client):
             return Done("load")
 
     @asynccontextmanager
     async def _opened(
-        self, request: Request, model: StoredModel, options: Options
+        self, request: Request, model: StoredModel, options: Options, shared: Preparation
     ) -> AsyncIterator[tuple[Accepted, Prompter, Session, int]]:
         """Check the request, then hold its model. The last value is the wait for that, in nanoseconds."""
-        accept = partial(intake.accept, request, model, self._settings.go_template)
-        accepted = await budget.run(accept, intake.size(request))
-        images = await self._images.decode(accepted.image_files)
-        asked = perf_counter_ns()
-        async with self._fleet.open(model, jobs.load_options(options), request.keep_alive_s) as session:
-            prompter = Prompter(accepted, images, session, self._context_tokens(options, session))
-            yield accepted, prompter, session, perf_counter_ns() - asked
+
+        async def accept() -> tuple[Accepted, list[Image]]:
+            work = partial(intake.accept, request, model, self._settings.go_template)
+            accepted = await budget.run(work, intake.size(request))
+            return accepted, await shared.held.enter_async_context(self._images.decoded(accepted.image_files))
+
+        async with shared:
+            accepted, images = await shared.once("input", accept)
+            asked, load_options = perf_counter_ns(), jobs.load_options(options)
+            async with self._fleet.open(model, load_options, request.keep_alive_s, request.client) as session:
+                prompter = Prompter(accepted, images, session, self._context_tokens(options, session.context_tokens))
+                yield accepted, prompter, session, perf_counter_ns() - asked
 
     async def _read(
         self, model: StoredModel, passages: Passages, requested: Mapping[str, Any] | None, keep_alive_s: float | None
@@ -153,10 +179,11 @@ class Service:
                 f"the request has {len(passages.texts)} inputs and the limit is {MAX_PASSAGES}; send them in parts"
             )
         if not passages.texts:
-            await self._load_or_unload(model, options, keep_alive_s)
+            await self._load_or_unload(model, options, keep_alive_s, passages.client)
             return Vectors(b"", 1, 0), Usage()
-        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s) as session:
+        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s, passages.client) as session:
             load_ns = perf_counter_ns() - arrived
-            rows = await session.embed(replace(passages, context_tokens=self._context_tokens(options, session)))
+            context_tokens = self._context_tokens(options, session.context_tokens)
+            rows = await session.embed(replace(passages, context_tokens=context_tokens))
         total_ns = perf_counter_ns() - arrived
         return rows, Usage(rows.token_count, load_ns=load_ns, prompt_ns=total_ns - load_ns, total_ns=total_ns)

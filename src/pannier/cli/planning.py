@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pannier.cli.display.terminal import printable, table
 from pannier.devices import host
 from pannier.errors import NotFoundError, PannierError
-from pannier.fleet.load_options import configured_options
+from pannier.fleet.load_options import configured_options, with_model_settings
 from pannier.fleet.placing import Placer
 from pannier.planner.plan import Device, Files, LoadOptions, Plan, Share, describe
 from pannier.settings import Settings
@@ -32,7 +32,7 @@ def show(
     settings = Settings.from_env()
     placer = Placer(settings)
     with _model(model, settings) as (files, options):
-        files = replace(files, projector=_gguf(Path(projector))) if projector else files
+        files = replace(files, projector=_gguf(Path(projector)), identity="") if projector else files
         if cards is None:
             devices = placer.probe()
         else:
@@ -59,7 +59,7 @@ def _imagined(sizes: list[int]) -> list[Device]:
 @contextmanager
 def _model(name: str, settings: Settings) -> Iterator[tuple[Files, LoadOptions]]:
     """The files of a GGUF, a stored model, or one that is not downloaded, of which only the header is fetched."""
-    options = configured_options(settings, settings.for_model(name))
+    options = with_model_settings(configured_options(settings), settings.for_model(name))
     if Path(name).is_file() or (name.lower().endswith(".gguf") and ":" not in Path(name).name):
         yield Files(_gguf(Path(name))), options
         return

@@ -1,210 +1,219 @@
-"""Which models are loaded, who is using them, and for how long they stay."""
+"""The fleet's shell: gives each event to `decide`, and carries out the effects. It decides nothing itself."""
 
 import asyncio
-import math
+import itertools
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
-from pannier.engine.ipc import protocol
-from pannier.errors import BusyError
-from pannier.fleet.load_options import configured_options, merged
-from pannier.fleet.loader import Loader
-from pannier.fleet.resident import Resident, Runner
+from msgspec.structs import replace
+
+from pannier.errors import PannierError
+from pannier.fleet.load_options import configured_options, with_model_settings
+from pannier.fleet.placing import Placer
+from pannier.fleet.policy import effects, events
+from pannier.fleet.policy.decide import decide
+from pannier.fleet.policy.ledger import Ledger
+from pannier.fleet.policy.state import Key, Limits, Phase, Standing, State
 from pannier.fleet.session import Session
+from pannier.fleet.snapshots import Snapshots
+from pannier.fleet.spare import Spare
 from pannier.fleet.status import Loaded
+from pannier.fleet.supervisor import Supervisor, Surroundings
+from pannier.fleet.tasks import Tasks, explained
 from pannier.planner.plan import LoadOptions
 from pannier.settings import Settings
+from pannier.store.holding import Held
 from pannier.store.model import StoredModel
+from pannier.store.store import Store
 
-# A spare runner is started in a second with no request, to slow none; or after this long, to be there for a crash.
-_SPARE_WITHIN_S = 20
+log = logging.getLogger("pannier.fleet")
+
+
+@dataclass(slots=True)
+class _Resources:
+    """What the shell holds for one of the state's models."""
+
+    stored: StoredModel  # as it was last asked for
+    held: Held | None = None
+    supervisor: Supervisor | None = None
+    unloaded: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Fleet:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._residents: dict[object, Resident] = {}
-        self._loader = Loader(settings, self._residents.values(), self._settle)
-        self._replenishing: asyncio.Task[None] | None = None
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        self._tasks, self._placer, self._spare = Tasks(), Placer(settings), Spare()
+        self._snapshots = Snapshots(settings, self._tasks, self._tell, self._forget_snapshots)
+        self._around = Surroundings(settings, self._placer, self._snapshots, self._spare, self._tasks, self._tell)
+        limits = Limits(
+            configured_options(settings),
+            settings.keep_alive_s,
+            settings.max_queue,
+            settings.max_loaded_models,
+            settings.eviction_wait_s,
+        )
+        self._state = State(limits, Ledger(self._snapshots.limit_bytes))
+        self._resources: dict[Key, _Resources] = {}
+        self._sessions: dict[int, Session] = {}
+        self._ids = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
 
     async def start(self) -> None:
-        self._loader.spare.replenish()
+        self._spare.replenish()
 
     async def close(self) -> None:
-        if self._replenishing:
-            self._replenishing.cancel()
-        grace_s = self._settings.stall_timeout_s if self._settings.snapshot_disk_bytes else 0
-        for resident in list(self._residents.values()):
-            if resident.loading:
-                resident.loading.cancel()
-            if runner := resident.live_runner:
-                await runner.process.stop(grace_s if runner.facts else 0)
-        await self._loader.spare.close()
-        await self._loader.budget.snapshots.close()
+        self._closed = True
+        if self._settings.snapshot_disk_bytes:
+            await asyncio.wait([asyncio.create_task(self._save_all())], timeout=self._settings.stall_timeout_s)
+        await self._tasks.close()
+        await self._spare.close()
+        await self._snapshots.close()
+        for resources in self._resources.values():
+            if resources.held:
+                resources.held.release()
 
     @asynccontextmanager
     async def open(
-        self, model: StoredModel, options: LoadOptions, keep_alive_s: float | None
+        self, model: StoredModel, options: LoadOptions, keep_alive_s: float | None, client: str = ""
     ) -> AsyncIterator[Session]:
         """Use a model, loading it if need be."""
-        resident = self._resident_for(model, options, keep_alive_s)
-        session = Session(resident, self._admit)
-        resident.sessions.add(session)
-        self._settle(resident)
+        key, chosen = model.weights_key, self._settings.for_model(model.name)
+        session = Session(next(self._ids), self._tell)
+        self._sessions[session.id] = session
+        self._resources.setdefault(key, _Resources(model)).stored = model
         try:
+            options = with_model_settings(options, chosen)
+            self._tell(events.Arrived(session.id, key, model.name, client, options, keep_alive_s, chosen.pinned))
             await session.connect()
-            self._share_cores()
             yield session
         finally:
-            resident.sessions.discard(session)
-            resident.used_at = time.time()
-            if resident.runner:
-                resident.runner.sessions.discard(session)
-            self._settle(resident)
+            del self._sessions[session.id]
+            self._tell(events.Left(session.id))
+            self._spare.note_use()
+            if key not in self._state.models:  # it was refused at the door
+                self._resources.pop(key, None)
 
     async def unload(self, model: StoredModel) -> None:
         """Return at once if requests are running: the model goes when they have finished."""
-        if (resident := self._residents.get(_key(model))) and (runner := resident.live_runner):
-            self._loader.drain(resident)
-            if not runner.sessions:
-                await asyncio.shield(runner.process.ended)
+        self._tell(events.UnloadAsked(model.weights_key))
+        known = self._state.models.get(model.weights_key)
+        if known and known.runner and known.runner.phase is Phase.STOPPING:
+            await self._resources[known.key].unloaded.wait()
 
     def loaded(self) -> list[Loaded]:
-        return [
-            Loaded(
-                resident.model,
-                runner.plan,
-                runner.context_tokens,
-                _expires_at(resident, runner),
-                len(runner.sessions),
-                runner.process.pid,
-                {share.id: runner.allocated.get(share.id, 0) + share.projector for share in runner.plan.shares},
-            )
-            for resident in self._residents.values()
-            if (runner := resident.live_runner) and runner.facts and not runner.process.stopped
-        ]
+        found, now = [], time.monotonic()
+        for model, runner in self._state.runners:
+            supervisor = self._resources[model.key].supervisor
+            if runner.is_ready and supervisor and (process := supervisor.process) and not process.ended.done():
+                shares, stored = runner.plan.shares, self._resources[model.key].stored
+                allocated = {share.id: supervisor.allocated.get(share.id, 0) + share.projector for share in shares}
+                expires_at, requests = time.time() + model.expires_at(now) - now, len(model.having(Standing.ADMITTED))
+                found.append(
+                    Loaded(stored, runner.plan, runner.context_tokens, expires_at, requests, process.pid, allocated)
+                )
+        return found
 
     @property
-    def waiting(self) -> int:
-        return sum(len(resident.waiting) for resident in self._residents.values())
+    def queued(self) -> int:
+        """The requests that wait for a load or a slot."""
+        return self._state.queued
 
     @property
     def recoveries(self) -> Counter[str]:
-        return self._loader.recoveries
+        return self._state.recoveries
 
     @property
     def snapshot_bytes(self) -> int:
-        return self._loader.budget.snapshots.size
+        return self._state.ledger.snapshot_bytes
 
-    def _resident_for(self, model: StoredModel, options: LoadOptions, keep_alive_s: float | None) -> Resident:
-        settings = self._settings
-        resident = self._residents.get(_key(model))
-        must_wait = resident is None or len(resident.sessions) >= _slots(resident)
-        if must_wait and self._queued() >= settings.max_queue:
-            raise BusyError(
-                f"server busy, please try again. {self._queued()} requests are waiting already; "
-                "send fewer at once, or raise OLLAMA_MAX_QUEUE"
-            )
-        if resident is None:
-            chosen = settings.for_model(model.name)
-            standing = configured_options(settings, chosen)
-            resident = Resident(model, standing, settings.keep_alive_s, chosen.pinned, settings.stall_timeout_s)
-            self._residents[_key(model)] = resident
-        resident.model = model
-        if keep_alive_s is not None:
-            resident.keep_alive_s = keep_alive_s
-        elif not resident.sessions and not _slots(resident):  # a new load, though the last runner may not be gone yet
-            resident.keep_alive_s = settings.keep_alive_s
-        if (options := merged(resident.options, options)) != resident.options:
-            resident.options = options
-            self._loader.drain(resident)
-        return resident
-
-    def _queued(self) -> int:
-        """Requests that wait for a load, or for one of a loaded model's slots."""
-        return sum(max(0, len(resident.sessions) - _slots(resident)) for resident in self._residents.values())
-
-    async def _admit(self, resident: Resident, session: object) -> Runner:
-        runner = resident.live_runner
-        if runner and not runner.draining and not resident.loading:
-            runner.sessions.add(session)
-            return runner
-        resident.waiting.add(session)
-        try:
-            while resident.loading and resident.loading.cancelling():
-                await asyncio.wait([resident.loading])
-            resident.loading = resident.loading or self._load(resident)
-            runner = await asyncio.shield(resident.loading)
-            runner.sessions.add(session)
-            return runner
-        finally:
-            resident.waiting.discard(session)
-            if resident.loading and not resident.waiting and not resident.loading.cancelling():
-                resident.loading.cancel()
-
-    def _load(self, resident: Resident) -> "asyncio.Task[Runner]":
-        def finished(_: object) -> None:
-            resident.loading = None
-            self._replenishing = self._replenishing or asyncio.create_task(self._replenish())
-            self._settle(resident)
-
-        task = asyncio.create_task(self._loader.load(resident))
-        task.add_done_callback(finished)
-        return task
-
-    async def _replenish(self) -> None:
-        for _ in range(_SPARE_WITHIN_S):
-            await asyncio.sleep(1)
-            if not any(r.sessions or time.time() - r.used_at < 1 for r in self._residents.values()):
-                break
-        self._replenishing = None
-        self._loader.spare.replenish()
-
-    def _share_cores(self) -> None:
-        """Threads wait for each other at every operation, so two models that each took all cores would crawl."""
-        runners = [runner for resident in self._residents.values() if (runner := resident.live_runner)]
-        busy = [runner for runner in runners if runner.sessions and runner.plan.host_share.layers]
-        for runner in busy:
-            if runner.sharing != len(busy):
-                runner.sharing = len(busy)
-                runner.process.send(protocol.Threads(max(1, runner.threads // len(busy))))
-
-    def _settle(self, resident: Resident) -> None:
-        """Bring a model's timer and its place here in line with who is using it."""
-        if resident.expiry:
-            resident.expiry.cancel()
-        self._share_cores()
-        runner = resident.live_runner
-        if not (runner and resident.sessions):
-            self._loader.note_idle()
-        if runner and runner.draining:
-            self._loader.drain(resident)
-        elif resident.sessions or resident.loading:
+    def _tell(self, event: events.Event) -> None:
+        if self._closed:
             return
-        elif runner is None:
-            if self._residents.get(_key(resident.model)) is resident:
-                del self._residents[_key(resident.model)]
-        elif not resident.keep_alive_s and not resident.pinned:
-            self._loader.drain(resident)
-        elif math.isfinite(resident.keep_alive_s) and not resident.pinned:
-            resident.expiry = asyncio.get_running_loop().call_later(resident.keep_alive_s, self._loader.drain, resident)
+        try:
+            for effect in decide(self._state, event, time.monotonic()):
+                self._carry_out(effect)
+        except Exception as bug:  # effects may be lost, so nobody may go on waiting for one
+            error = explained(bug)
+            for session in self._sessions.values():
+                session.fail(error)
 
+    def _carry_out(self, effect: effects.Effect) -> None:
+        tell = self._tell
+        match effect:
+            case effects.Admit(request_id, key, context_tokens):
+                self._sessions[request_id].admit(self._supervisor(key).connection, context_tokens)
+            case effects.Fail(request_id, error):
+                self._sessions[request_id].fail(error)
+            case effects.OpenFiles(key):
+                self._tasks.start(self._open_files(key), lambda error: tell(events.FilesOpened(key, error)))
+            case effects.CloseFiles(key):
+                if held := self._resources.pop(key).held:
+                    self._tasks.start(asyncio.to_thread(held.release), lambda error: log.warning("%s", error))
+            case effects.Search():
+                self._tasks.start(self._search(effect), lambda error: tell(events.Searched(error)))
+            case effects.Start(key):
+                self._start(effect, self._resources[key])
+            case effects.ToRunner(key):
+                self._supervisor(key).carry_out(effect)
+            case effects.DropSnapshots(snapshot_ids):
+                self._snapshots.drop(snapshot_ids)
+            case effects.WakeAt(when):
+                if self._timer:
+                    self._timer.cancel()
+                self._timer = asyncio.get_running_loop().call_later(when - time.monotonic(), tell, events.Tick())
+            case effects.Log(text, alarming):
+                log.log(logging.WARNING if alarming else logging.INFO, "%s", text)
 
-def _key(model: StoredModel) -> object:
-    """Models that differ only in name, template or parameters share a runner."""
-    return model.weights, model.projector, model.adapters
+    def _supervisor(self, key: Key) -> Supervisor:
+        supervisor = self._resources[key].supervisor
+        assert supervisor
+        return supervisor
 
+    async def _open_files(self, key: Key) -> None:
+        resources = self._resources[key]
+        resources.held = await asyncio.to_thread(self._store.hold, resources.stored)
+        self._tell(events.FilesOpened(key))
 
-def _slots(resident: Resident) -> int:
-    runner = resident.live_runner
-    return runner.plan.shape.slots if runner and runner.facts and not runner.draining else 0
+    async def _search(self, effect: effects.Search) -> None:
+        key, held = effect.question.key, self._resources[effect.question.key].held
+        assert held
+        room = await asyncio.to_thread(
+            self._placer.find, held.files, effect.question, self._snapshots.latest_tokens(key)
+        )
+        self._tell(events.Searched(room))
 
+    def _start(self, start: effects.Start, resources: _Resources) -> None:
+        assert resources.held
+        supervisor = resources.supervisor = Supervisor(start, resources.stored.name, resources.held.files, self._around)
+        unloaded = resources.unloaded = asyncio.Event()
 
-def _expires_at(resident: Resident, runner: Runner) -> float:
-    if runner.draining:
-        return time.time()
-    if resident.pinned:
-        return math.inf
-    return (time.time() if resident.sessions else resident.used_at) + resident.keep_alive_s
+        def ended(event: events.Exited) -> None:
+            resources.supervisor = None
+            unloaded.set()
+            self._tell(replace(event, working=supervisor.connection.close()))
+
+        async def supervise() -> None:
+            ended(await supervisor.run())
+
+        def failed(error: PannierError) -> None:
+            ended(events.Exited(start.key, "crash", f"failed ({error})", str(error)))
+
+        self._tasks.start(supervise(), failed)
+        self._tasks.start(self._spare.replenish_when_quiet(lambda: bool(self._sessions)), lambda _: None)
+
+    def _forget_snapshots(self, snapshot_ids: list[str]) -> None:
+        for resources in self._resources.values():
+            if snapshot_ids and resources.supervisor:
+                resources.supervisor.forget(snapshot_ids)
+
+    async def _save_all(self) -> None:
+        running = [resources for resources in self._resources.values() if resources.supervisor]
+        for resources in running:
+            self._supervisor(resources.stored.weights_key).carry_out(effects.Stop(None))
+        for resources in running:
+            await resources.unloaded.wait()

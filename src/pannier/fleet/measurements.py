@@ -18,8 +18,8 @@ MOST_MODELS = 256
 def measurements_name(files: Files) -> str:
     """Changes with the files, with the build and with Pannier."""
     stats = (Path(path).stat() for path in (files.weights, files.projector, *files.adapters) if path)
-    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-    return hashlib.sha256(repr((__version__, llama_build.fingerprint(), files, stamps)).encode()).hexdigest()[:32]
+    contents = files.identity or (files, [(stat.st_size, stat.st_mtime_ns) for stat in stats])
+    return hashlib.sha256(repr((__version__, llama_build.fingerprint(), contents)).encode()).hexdigest()[:32]
 
 
 class MeasurementCache:

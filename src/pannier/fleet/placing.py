@@ -1,7 +1,7 @@
 """The fleet's one door to devices and plans. Every method may block, and may be called from any thread."""
 
-import functools
 from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -9,18 +9,21 @@ from pannier.devices import nvidia, workers
 from pannier.devices.machine import Machine
 from pannier.fleet.costs import MeasuredCosts
 from pannier.fleet.measurements import MeasurementCache, measurements_name
+from pannier.fleet.policy import room
 from pannier.planner import blame, fitting, reserves, search
 from pannier.planner.plan import Device, Files, LoadOptions, Plan, is_cuda, worker_of
 from pannier.settings import Settings
+
+_LARGEST_GUESSED_POOL = 4096
 
 
 class Placer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._machine = Machine(settings.workers, settings.ram_bytes)
-        self._open = functools.lru_cache(32)(lambda name: MeasurementCache(settings.cache_dir / "plans" / name))
+        self._open = lru_cache(32)(lambda name: MeasurementCache(settings.cache_dir / "plans" / name))
         self._gpu_free: dict[str, int] = {}  # by the latest probe, which callers' adjustments do not change
-        self._gpu_free_before: dict[Files, dict[str, int]] = {}  # when each model was last planned
+        self._gpu_free_before: dict[str, dict[str, int]] = {}  # when each model was last planned
 
     def probe(self, busy: Collection[str] = ()) -> list[Device]:
         """Every device as it is now, the host last. Workers in `busy` belong to a runner, and have no room."""
@@ -31,7 +34,7 @@ class Placer:
     def plan(self, files: Files, devices: Sequence[Device], options: LoadOptions, min_tokens: int) -> Plan:
         """The best plan whose pool holds `min_tokens`. If it does not fit, its reasons give the numbers."""
         if self._gpu_free:
-            self._gpu_free_before[files] = self._gpu_free
+            self._gpu_free_before[files.identity] = self._gpu_free
         with self._costs(files) as costs:
             return search.plan(costs, self._with_reserves(files, devices), options, min_tokens)
 
@@ -45,6 +48,21 @@ class Placer:
         with MeasuredCosts(files, self._measurements(files), reachable=()) as costs:
             return search.largest_context(costs, self._with_reserves(files, devices), options)
 
+    def embeds(self, files: Files) -> bool:
+        with self._costs(files) as costs:
+            return costs.traits.pooling
+
+    def find(self, files: Files, question: room.Question, latest_tokens: int) -> room.Room | None:
+        """Room by a fresh probe. A pool starts with space for the latest conversation, but takes no layers for it."""
+        leased = {id_ for tenant in question.tenants for id_ in tenant.plan.placement.device_ids if worker_of(id_)}
+        planner = room.Planner(
+            partial(self.plan, files),
+            partial(self.grown, files),
+            partial(self.largest_context, files),
+            partial(self.embeds, files),
+        )
+        return room.find(question, self.probe(leased), planner, min(latest_tokens, _LARGEST_GUESSED_POOL))
+
     def needs_rehearsal(self, files: Files, plan: Plan) -> bool:
         """A device's driver takes memory of its own on the first hard steps, unless this plan has been through them."""
         return bool(plan.placement.device_ids) and self._measurements(files).get(_rehearsal_key(plan)) is None
@@ -53,7 +71,7 @@ class Placer:
         """Note what the runner's driver has taken beyond the plan. Call it straight after the rehearsal."""
         measurements = self._measurements(files)
         for share in (share for share in plan.shares if is_cuda(share.id)):
-            before = self._gpu_free_before.get(files, {}).get(share.id)
+            before = self._gpu_free_before.get(files.identity, {}).get(share.id)
             extra = reserves.driver_bytes(share, nvidia.held_by(share.id, pid), before, nvidia.free_bytes(share.id))
             if extra is not None:
                 measurements.put(

@@ -1,92 +1,124 @@
-"""Saved prefixes in the server's memory, where they outlive unloading and crashes."""
+"""Holds saved prefixes in shared memory, where they outlive unloading and crashes. The ledger says which stay."""
 
 import asyncio
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec import msgpack
 
 from pannier import llama_build
-from pannier.engine.ipc.protocol import Snapshot
+from pannier.devices import host
+from pannier.engine.ipc import shared_memory
+from pannier.engine.ipc.protocol import Address, FileRange, Saved, Snapshot
+from pannier.engine.ipc.shared_memory import Segment
 from pannier.fleet.disk import DiskTier
+from pannier.fleet.policy import events
+from pannier.fleet.policy.state import Key
+from pannier.fleet.tasks import Tasks
 from pannier.planner.plan import ContextShape, Files
+from pannier.settings import Settings
 
-_LARGEST_GUESS_BYTES = 1 << 30
-_MOST = 512  # every prompt is compared with each
+T = TypeVar("T")
+
+_DEFAULT_LIMIT_BYTES = 8 << 30
 
 
 def snapshot_kind(files: Files, shape: ContextShape) -> str:
     """Names all that a saved state depends on. It restores across pool sizes, slot counts and placements."""
-    return snapshot_family(files) + _digest((shape.cache_type, shape.flash_attention, llama_build.fingerprint()))
-
-
-def snapshot_family(files: Files) -> str:
-    """The beginning of all of a model's kinds."""
-    return _digest(files)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(msgpack.encode(value)).hexdigest()[:24]
+    parts = files.identity, shape.cache_type, shape.flash_attention, llama_build.fingerprint()
+    return hashlib.sha256(msgpack.encode(parts)).hexdigest()[:32]
 
 
 @dataclass(frozen=True, slots=True)
 class _Held:
+    key: Key
     kind: str
     snapshot: Snapshot
-    state: memoryview
+    segment: Segment
 
 
 class Snapshots:
-    def __init__(self, room: Callable[[], int], disk: DiskTier | None) -> None:
-        """`room` gives the bytes that snapshots may take at the moment."""
-        self.size = 0
-        self._room = room
-        self._disk = disk
-        self._held: OrderedDict[str, _Held] = OrderedDict()  # least recently used first
+    """The server never reads a snapshot's bytes, but to write them to the disk tier."""
 
-    def latest(self, kind: str) -> Snapshot | None:
-        """The likeliest of a kind or family to be wanted next, unless it is too large to be sent on a guess."""
-        held = next((held for held in reversed(self._held.values()) if held.kind.startswith(kind)), None)
-        return held.snapshot if held and len(held.state) <= _LARGEST_GUESS_BYTES else None
+    def __init__(
+        self,
+        settings: Settings,
+        tasks: Tasks,
+        tell: Callable[[events.Event], None],
+        on_gone: Callable[[list[str]], None],
+    ) -> None:
+        chosen, disk_bytes = settings.snapshot_memory_bytes, settings.snapshot_disk_bytes
+        self.limit_bytes = min(_DEFAULT_LIMIT_BYTES, host.probe().total_bytes // 4) if chosen is None else chosen
+        self.largest_bytes = max(self.limit_bytes, disk_bytes)
+        self._ram_bytes = settings.ram_bytes
+        self._tasks, self._tell, self._on_gone = tasks, tell, on_gone
+        self._held: dict[str, _Held] = {}  # oldest first
+        self._disk = DiskTier(settings.cache_dir / "snapshots", disk_bytes) if disk_bytes else None
+        self._on_disk: set[str] = set()
+        self._thread = ThreadPoolExecutor(1)  # in order, so that no segment is closed before it is written
+
+    def latest_tokens(self, key: Key) -> int:
+        """The length of the conversation that is likeliest to go on."""
+        return next((len(held.snapshot.tokens) for held in reversed(self._held.values()) if held.key == key), 0)
 
     async def catalogue(self, kind: str) -> list[Snapshot]:
-        on_disk = await asyncio.wrap_future(self._disk.catalogue(kind)) if self._disk else []
+        on_disk = await self._in_thread(self._disk.catalogue, kind) if self._disk else []
+        self._on_disk.update(snapshot.id for snapshot in on_disk)
         in_memory = [held.snapshot for held in self._held.values() if held.kind == kind]
         return in_memory + [snapshot for snapshot in on_disk if snapshot.id not in self._held]
 
-    def put(self, kind: str, snapshot: Snapshot, state: memoryview) -> list[str]:
-        """Return the ids of the snapshots that this pushed out for good."""
-        self._held[snapshot.id] = _Held(kind, snapshot, state)
-        self.size += len(state)
-        if self._disk:
-            self._disk.write(kind, snapshot, state)
-        dropped = self.shrink()
-        return [] if self._disk else dropped
+    def take(self, key: Key, kind: str, saved: Saved, done: Callable[[], None]) -> None:
+        """Until `done` is called, the snapshot counts against its runner's loan too."""
+        snapshot = saved.snapshot
+        try:
+            held = _Held(key, kind, snapshot, shared_memory.attach(saved.address, as_owner=True))
+        except OSError:
+            self._on_gone([snapshot.id])
+            return done()
+        self.discard(saved.replaces)
+        self._held[snapshot.id] = held
+        if disk := self._disk:
+            self._on_disk.add(snapshot.id)
+            writing = self._in_thread(lambda: disk.write(kind, snapshot, held.segment.view()))
+            self._tasks.start(self._after_writing(writing, done), lambda _: done())
+        self._tell(events.SnapshotSaved(key, snapshot.id, saved.address.size, host.probe(self._ram_bytes)))
+        return None if disk else done()
 
-    async def get(self, kind: str, snapshot_id: str) -> bytes | memoryview:
-        """Empty, if it is gone."""
-        if snapshot_id in self._held:
-            self._held.move_to_end(snapshot_id)
-            return self._held[snapshot_id].state
-        return await asyncio.wrap_future(self._disk.read(kind, snapshot_id)) if self._disk else b""
+    async def locate(self, snapshot_id: str) -> Address | FileRange | None:
+        if held := self._held.get(snapshot_id):
+            self._tell(events.SnapshotUsed(snapshot_id))
+            return held.segment.address
+        return await self._in_thread(self._disk.locate, snapshot_id) if self._disk else None
 
-    def discard(self, kind: str, snapshot_ids: list[str]) -> None:
+    def drop(self, snapshot_ids: list[str]) -> None:
+        """Give their memory back. Those on the disk stay there."""
         for snapshot_id in snapshot_ids:
             if held := self._held.pop(snapshot_id, None):
-                self.size -= len(held.state)
-            if self._disk:
-                self._disk.remove(kind, snapshot_id)
+                self._thread.submit(held.segment.close)
+        self._on_gone([snapshot_id for snapshot_id in snapshot_ids if snapshot_id not in self._on_disk])
 
-    def shrink(self) -> list[str]:
-        room, dropped = self._room(), []
-        while len(self._held) > _MOST or self.size > room:
-            snapshot_id, held = self._held.popitem(last=False)
-            self.size -= len(held.state)
-            dropped.append(snapshot_id)
-        return dropped
+    def discard(self, snapshot_ids: list[str]) -> None:
+        """Remove them for good."""
+        if not snapshot_ids:
+            return
+        self._on_disk.difference_update(snapshot_ids)
+        self.drop(snapshot_ids)
+        if self._disk:
+            self._thread.submit(self._disk.remove, snapshot_ids)
+        self._tell(events.SnapshotsDiscarded(snapshot_ids))
 
     async def close(self) -> None:
-        if self._disk:
-            await asyncio.to_thread(self._disk.close)
+        self.drop(list(self._held))
+        await asyncio.to_thread(self._thread.shutdown)
+
+    async def _after_writing(self, writing: asyncio.Future[list[str]], done: Callable[[], None]) -> None:
+        pruned = await asyncio.shield(writing)
+        self._on_disk.difference_update(pruned)
+        self._on_gone([snapshot_id for snapshot_id in pruned if snapshot_id not in self._held])
+        done()
+
+    def _in_thread(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._thread.submit(work, *arguments))

@@ -16,6 +16,7 @@ from pannier import __version__
 from pannier.api.answers import Events, ask, interleaved, whole_each
 from pannier.api.http import Framing, Stream, data, json_reply
 from pannier.api.openai.shared import HEARTBEAT, Sampled
+from pannier.chat.preparation import Preparation
 from pannier.chat.request import Delta, Done, Request, Usage
 from pannier.errors import InvalidRequestError
 
@@ -58,7 +59,8 @@ async def reply(http: HttpRequest, body: Choosing, requests: Sequence[Request], 
     """Answer each request `n` times."""
     if (count := len(requests) * body.n) > MAX_CHOICES:
         raise InvalidRequestError(f"the request asks for {count} choices but the limit is {MAX_CHOICES}; split it")
-    answers = [ask(http, _variant(request, number)) for request in requests for number in range(body.n)]
+    prepared = [(request, Preparation()) for request in requests]
+    answers = [ask(http, _variant(request, number), shared) for request, shared in prepared for number in range(body.n)]
     head = {
         "id": f"{writer.id_prefix}-{secrets.token_hex(12)}",
         "object": writer.chunk_object if body.stream else writer.whole_object,

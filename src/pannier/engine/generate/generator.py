@@ -19,61 +19,78 @@ from pannier.engine.schedule.request import ScheduledRequest
 from pannier.engine.schedule.scheduler import Chunk, Scheduler
 from pannier.engine.schedule.snapshot_index import SnapshotIndex
 from pannier.engine.schedule.step_costs import StepCosts
-from pannier.errors import RunnerError
+from pannier.errors import DoesNotFitError, PannierError, RunnerError
 from pannier.planner.plan import ContextShape
 
 _ASK_AGAIN_S = 5.0
+_SAVE_AFTER_S = 2.0
+_HEARTBEAT_S = 0.25
+_NO_NEED = PoolShort(0, 0)
 
 
 class Generator:
+    """Joins the pure scheduler to a context, and tells the server what comes of it."""
+
     def __init__(self, context: Context, vision: Vision | None, pipe: Pipe, load: Load) -> None:
         shape = context.shape
-        self._snapshots = SnapshotIndex(load.snapshots, iter(lambda: uuid.uuid4().hex, ""), load.coming)
-        self._cache = PrefixCache(shape.pool_tokens, shape.slots, context.can_rewind, context.window, self._snapshots)
+        index = SnapshotIndex(load.snapshots, iter(lambda: uuid.uuid4().hex, ""))
+        self._cache = PrefixCache(shape.pool_tokens, shape.slots, context.can_rewind, context.window, index)
         self._scheduler = Scheduler(self._cache, shape.batch_tokens, shape.max_outputs)
-        self._snapshot_io = SnapshotIO(context, pipe, load.snapshot_bytes)
+        self.snapshots = SnapshotIO(context, self._cache, pipe, load.largest_snapshot_bytes)
         self._context = context
         self._vision = vision
         self._pipe = pipe
-        self._load = load
+        self._speculates = load.speculate
         self._costs = StepCosts()
         self._outbox = Outbox()
         self._decodings: dict[int, Decoding] = {}
-        self._asked_at = -_ASK_AGAIN_S
+        self._asked, self._asked_at = _NO_NEED, 0.0
+        self._worked_at = time.monotonic()
 
-    def submit(self, answer: Decoding) -> None:
-        self._decodings[answer.request.id] = answer
-        self._scheduler.add(answer.request)
+    def submit(self, decoding: Decoding) -> None:
+        self._decodings[decoding.request.id] = decoding
+        self._scheduler.add(decoding.request)
 
     def cancel(self, request_id: int) -> None:
-        if answer := self._decodings.pop(request_id, None):
-            self._scheduler.remove(answer.request)
+        if decoding := self._decodings.pop(request_id, None):
+            self._scheduler.remove(decoding.request)
 
     def resize(self, shape: ContextShape, workspace_bytes: int) -> None:
-        self._send_held()
+        self._flush()
         self._act(self._cache.take_actions())
         self._context.resize(shape, workspace_bytes)
         self._cache.pool_tokens, self._cache.may_grow = shape.pool_tokens, True
-        self._asked_at = -_ASK_AGAIN_S
+        self._asked = _NO_NEED
 
-    def stop_growing(self) -> None:
+    def keep_pool(self) -> None:
         self._cache.may_grow = False
 
-    def deliver(self, snapshot_id: str, data: memoryview) -> None:
-        self._snapshot_io.delivery = data
-        self._snapshots.deliver(snapshot_id, found=bool(data))
+    def refuse_longer(self, tokens: int, reason: str) -> None:
+        for request in [request for request in self._scheduler.waiting if len(request.tokens) >= tokens]:
+            self._refuse(request, DoesNotFitError(reason))
+        self._asked = _NO_NEED
 
-    def forget(self, snapshot_ids: list[str]) -> None:
-        for snapshot_id in snapshot_ids:
-            self._snapshots.forget(snapshot_id)
+    def pause_all(self) -> None:
+        """Turn the KV cache of open requests into idle prefixes, for the next runner to go on from."""
+        self._flush()
+        for request_id in list(self._decodings):
+            self.cancel(request_id)
 
     def save_one(self) -> bool:
         """Save one idle prefix against an unload or a crash, and say whether there was one to save."""
-        if self._snapshots.delivered and not self._decodings:  # no request wanted it after all
-            self._snapshots.delivered, self._snapshot_io.delivery = None, memoryview(b"")
         found = self._cache.save_one()
         self._act(self._cache.take_actions())
         return found
+
+    def idle(self) -> float | None:
+        """Use the time in which there is no batch. Return how long to wait for a command, if not for ever."""
+        if self._decodings:  # they wait for the server, which must not take that for a stall
+            self._pipe.send(Progress())
+            return _HEARTBEAT_S
+        if (early_s := self._worked_at + _SAVE_AFTER_S - time.monotonic()) > 0:
+            return early_s
+        self.snapshots.drop_delivery()
+        return 0 if not self.snapshots.handing_over and self.save_one() else None
 
     def step(self) -> bool:
         """Run one batch, and say whether there was one."""
@@ -82,16 +99,19 @@ class Generator:
         budget = self._costs.prefill_budget(any(request.is_decoding for request in scheduler.running))
         step = scheduler.plan(budget, drafts)
         if scheduler.waiting or not all(len(chunk.cells) == chunk.outputs for chunk in step.chunks):
-            self._send_held()  # this step may be a long one, or none
+            self._flush()  # this step may be a long one, or none
         if step.actions:
             self._act(step.actions)
-        if scheduler.wanted_tokens:
+        if scheduler.wanted_tokens or self._asked.wanted_tokens:
             self._ask_for_room()
-        if step.chunks and step.chunks[0].is_tile:
+        if not step.chunks:
+            return False
+        if step.chunks[0].is_tile:
             self._run_tile(step.chunks[0])
-        elif step.chunks:
+        else:
             self._run_text(step.chunks)
-        return bool(step.chunks)
+        self._worked_at = time.monotonic()
+        return True
 
     def _drafts(self) -> dict[ScheduledRequest, list[int]]:
         running, shape = self._scheduler.running, self._context.shape
@@ -99,7 +119,7 @@ class Generator:
         longest = size - len(running)
         if self._context.recurrent:  # sequences of unequal length would be run one after another
             longest = min(longest, shape.rollback_tokens) if len(running) == 1 else 0
-        if not self._load.speculate or longest <= 0:
+        if not self._speculates or longest <= 0:
             return {}
         drafters = {request: self._decodings[request.id].drafter for request in running}
         chances = {request: drafter.chances(longest) for request, drafter in drafters.items()}
@@ -134,9 +154,15 @@ class Generator:
         lengths = [length for each in chunks if each.outputs and (length := self._decodings[each.request.id].shortlist)]
         return tops(rows, max(lengths)) if len(lengths) > 2 and 2 * len(lengths) > len(rows) else []
 
-    def _send_held(self) -> None:
+    def _flush(self) -> None:
+        """Send the tokens that were held. Anything slow, and any other word on a request, comes after this."""
         if outputs := self._outbox.take():
             self._pipe.send(Stepped(outputs))
+
+    def _refuse(self, request: ScheduledRequest, error: PannierError) -> None:
+        self.cancel(request.id)
+        self._flush()
+        self._pipe.send(Refused.of(request.id, error))
 
     def _sample(self, chunk: Chunk, rows: Logits, ranked: list[Ids]) -> Output | None:
         request = chunk.request
@@ -144,10 +170,8 @@ class Generator:
         try:
             tokens, ending = self._decodings[request.id].sample(rows, draft, ranked)
         except RunnerError as error:
-            self._scheduler.apply(chunk, [], ended=True)
-            del self._decodings[request.id]
-            self._send_held()
-            self._pipe.send(Refused.of(request.id, error))
+            self._scheduler.apply(chunk, [], ended=False)
+            self._refuse(request, error)
             return None
         self._scheduler.apply(chunk, [token.id for token in tokens], ended=ending is not None)
         if ending:
@@ -162,10 +186,12 @@ class Generator:
         self._pipe.send(Progress())
 
     def _ask_for_room(self) -> None:
-        scheduler, now = self._scheduler, time.monotonic()
-        if not scheduler.running or now - self._asked_at > _ASK_AGAIN_S:
-            self._asked_at = now
-            self._pipe.send(PoolShort(scheduler.wanted_tokens, len(scheduler.waiting[0].tokens)))
+        """Say when the pool becomes too small or ceases to be, and now and then that it still is."""
+        need, asked = PoolShort(self._scheduler.wanted_tokens, self._scheduler.required_tokens), self._asked
+        changed = need.required_tokens != asked.required_tokens or bool(need.wanted_tokens) != bool(asked.wanted_tokens)
+        if changed or time.monotonic() - self._asked_at > _ASK_AGAIN_S:
+            self._asked, self._asked_at = need, time.monotonic()
+            self._pipe.send(need)
 
     def _act(self, todo: list[actions.Action]) -> None:
         for action in todo:
@@ -177,10 +203,10 @@ class Generator:
                 case actions.Mark(slot, checkpoint):
                     self._context.mark(slot, checkpoint)
                 case actions.Save():
-                    self._snapshot_io.save(action)
+                    self.snapshots.save(action)
                 case actions.Fetch(snapshot_id):
-                    self._pipe.send_later([], Wanted(snapshot_id))  # behind the snapshot, if that is still on its way
+                    self._pipe.send(Wanted(snapshot_id))
                 case actions.Restore():
-                    self._snapshot_io.restore(action)
+                    self.snapshots.restore(action)
         if not self._context.can_rewind:
-            self._cache.limit_checkpoints(self._load.checkpoint_bytes)
+            self.snapshots.keep_within_loan()

@@ -1,6 +1,7 @@
 """Makes requests ready for the loop, on side threads: the slow parts here must not hold up a step."""
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pannier.engine.generate.decoding import Decoding
@@ -10,12 +11,15 @@ from pannier.engine.ipc.work import Image, Prompt
 from pannier.engine.llama.vision import Vision
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.engine.schedule.cells import common_length, is_image, text_only
-from pannier.errors import InvalidRequestError
+from pannier.errors import InvalidRequestError, PromptTooLongError
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
     from pannier.engine.generate.grammars import Grammar
+
+_PIECE_CHARS = 1 << 16
+_SEAM_TOKENS = 64  # far more than a cut between two pieces adds
 
 
 class Inputs:
@@ -26,7 +30,9 @@ class Inputs:
         self._grammar_tokenizer: LLTokenizer | None = None
         self._building = threading.Lock()
 
-    def prompt(self, command: Tokenize) -> Prompt:
+    def prompt(self, command: Tokenize, go_on: Callable[[], None]) -> Prompt:
+        """`go_on` is called before each long piece of work, and may raise."""
+        self._check_length(command, go_on)
         tokens: list[int] = []
         marks: list[int] = []
         offset = 0
@@ -44,13 +50,27 @@ class Inputs:
             offset += len(part)
         return Prompt(tokens, marks)
 
-    def answer(self, command: Generate) -> Decoding:
+    def decoding(self, command: Generate) -> Decoding:
         job = command.job
         if not job.prompt.tokens or is_image(job.prompt.tokens[-1]):
             raise InvalidRequestError("the prompt is empty or ends with an image; end it with text")
         self._vocabulary.check(text_only(job.prompt.tokens) + list(job.sampling.logit_bias))
         grammar = self._grammar(job.grammar) if job.grammar else None
         return Decoding(command, self._vocabulary, grammar, self._hit_rates)
+
+    def _check_length(self, command: Tokenize, go_on: Callable[[], None]) -> None:
+        """Count a long text in pieces, which can be cancelled, and which stop once it is sure not to fit."""
+        texts = [part for part in command.parts if isinstance(part, str)]
+        if sum(map(len, texts)) < 4 * _PIECE_CHARS:
+            return
+        count = 0
+        for piece in (text[at : at + _PIECE_CHARS] for text in texts for at in range(0, len(text), _PIECE_CHARS)):
+            go_on()
+            if command.most_tokens is None:
+                return
+            count += len(self._vocabulary.tokenize(piece)) - _SEAM_TOKENS
+            if count > command.most_tokens:
+                raise PromptTooLongError(f"more than {count} tokens")
 
     def _image_cells(self, image: Image) -> list[int]:
         if self._vision is None:

@@ -9,6 +9,7 @@ from pannier.engine.ipc.work import Sampling
 from pannier.errors import RunnerError
 
 _WORD = (1 << 64) - 1
+_LONGEST_SHORTLIST = 256  # a batch is ranked to its longest, so a huge top_k would slow every stream
 
 
 def draw(seed: int, index: int) -> float:
@@ -40,7 +41,7 @@ class Sampler:
         self._penalises = options.repeat_last_n != 0 and penalties != (1, 0, 0)
         # How many of the largest logits it draws from, if those can be found before it is their turn. Otherwise 0.
         untouched = options.temperature and not self._penalises and not options.logit_bias
-        self.shortlist = max(0, options.top_k) if untouched else 0
+        self.shortlist = options.top_k if untouched and 0 < options.top_k <= _LONGEST_SHORTLIST else 0
 
     def sample(self, logits: Logits, history: list[int], index: int, ranked: Ids | None = None) -> int:
         """Changes the logits in place. `ranked` are the first ids by logit, at least `shortlist` of them."""

@@ -1,7 +1,5 @@
 """The messages between the server and a runner: MessagePack, each behind its length."""
 
-import mmap
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -11,7 +9,6 @@ from pannier.engine.ipc.work import Facts, Image, Job, Output, Passages, Prompt,
 from pannier.planner.plan import ContextShape, Files, Placement
 
 LENGTH_BYTES = 4
-_PIECE_BYTES = 256 << 10  # a snapshot travels in pieces, so that tokens never wait behind a whole one
 
 
 class Snapshot(Struct, frozen=True):
@@ -24,38 +21,23 @@ class Snapshot(Struct, frozen=True):
     checkpoints: list[int]
 
 
+class Address(Struct, frozen=True, tag=True):
+    """Where another process of this user finds a segment of shared memory, for as long as the sender holds it."""
+
+    name: str
+    size: int
+    descriptor: str = ""  # on Linux: the holder's, in /proc
+
+
+class FileRange(Struct, frozen=True, tag=True):
+    """The end of a file, from an offset on."""
+
+    path: str
+    offset: int
+
+
 class Message(Struct, tag=True, array_like=True):
     pass
-
-
-class Piece(Message):
-    """More of a snapshot's state, in either direction."""
-
-    total_bytes: int
-    data: bytes
-
-
-class Assembly:
-    """Joins pieces in a mapping of their own, which goes straight back to the system when it is dropped."""
-
-    def __init__(self) -> None:
-        self._mapping: mmap.mmap | None = None
-
-    def add(self, piece: Piece) -> None:
-        if self._mapping is None:
-            self._mapping = mmap.mmap(-1, piece.total_bytes, access=mmap.ACCESS_COPY)
-        self._mapping.write(piece.data)
-
-    def take(self) -> memoryview:
-        whole, self._mapping = memoryview(self._mapping or b""), None
-        return whole
-
-
-def pieces(parts: Sequence[bytes | memoryview]) -> Iterator[Piece]:
-    total = sum(map(len, parts))
-    for part in parts:
-        for start in range(0, len(part), _PIECE_BYTES):
-            yield Piece(total, part[start : start + _PIECE_BYTES])  # type: ignore[arg-type]
 
 
 class Load(Message):
@@ -68,10 +50,18 @@ class Load(Message):
     rehearse: bool
     speculate: bool
     snapshots: list[Snapshot]
-    coming: str | None  # the one of those that is sent unasked, while the model loads
-    snapshot_bytes: int  # the largest snapshot that the server would keep
-    checkpoint_bytes: int
+    largest_snapshot_bytes: int  # that the server would keep
     workspace_bytes: int = 0
+
+
+class Pixels(Message):
+    """An image for the jobs that follow, which name it without its pixels. However many share it, it is sent once."""
+
+    image: Image
+
+
+class DropPixels(Message):
+    digest: bytes
 
 
 class Generate(Message):
@@ -85,6 +75,7 @@ class Tokenize(Message):
     parts: list[str | Image]  # images without their pixels
     marks: list[int]
     add_special: bool
+    most_tokens: int | None = None  # a long text that has far more is refused before its end
 
 
 class Detokenize(Message):
@@ -106,18 +97,38 @@ class Resize(Message):
     workspace_bytes: int
 
 
-class Full(Message):
-    """The pool stays as it is."""
+class KeepPool(Message):
+    """The pool stays as it is, for now."""
+
+
+class RefuseLonger(Message):
+    """No pool can be had for the requests with this many tokens, or more."""
+
+    tokens: int
+    reason: str
+
+
+class Lend(Message):
+    """The host memory that checkpoints and outgoing snapshots may take from now on. Less than before needs a Repaid."""
+
+    bytes: int
 
 
 class Threads(Message):
     count: int
 
 
-class Delivered(Message):
-    """The pieces since the last such message were the snapshot asked for. With no pieces, it is gone."""
+class Kept(Message):
+    """The server is done with a Saved, and the runner may let go of its segment."""
 
     snapshot_id: str
+
+
+class Delivered(Message):
+    """Answers a Wanted. With no place, the snapshot is gone."""
+
+    snapshot_id: str
+    place: Address | FileRange | None
 
 
 class Forget(Message):
@@ -127,7 +138,7 @@ class Forget(Message):
 
 
 class Quit(Message):
-    """Shelve what is worth keeping, then exit."""
+    """Save what is worth keeping, the progress of open requests included, then exit."""
 
 
 class Progress(Message):
@@ -185,16 +196,19 @@ class Refused(Message):
 
 
 class PoolShort(Message):
-    """The pool is too small for all the requests. The first that waits needs `required` even when alone."""
+    """The pool that all requests would like, and the least that one of them cannot go on without. Zero is no need."""
 
     wanted_tokens: int
     required_tokens: int
 
 
-class Saved(Message):
-    """The pieces since the last such message were this snapshot."""
+class Repaid(Message):
+    """The runner is within its latest loan."""
 
+
+class Saved(Message):
     snapshot: Snapshot
+    address: Address
     replaces: list[str]
 
 
@@ -210,15 +224,19 @@ Command = (
     | Embed
     | Cancel
     | Resize
-    | Full
+    | KeepPool
+    | RefuseLonger
+    | Lend
     | Threads
-    | Piece
+    | Pixels
+    | DropPixels
+    | Kept
     | Delivered
     | Forget
     | Quit
 )
 Reply = Tokenized | Detokenized | Embedded | Refused
-Report = Reply | Progress | Ready | Failed | Stepped | PoolShort | Piece | Saved | Wanted | Forget
+Report = Reply | Progress | Ready | Failed | Stepped | PoolShort | Repaid | Saved | Wanted | Forget
 
 COMMANDS: msgpack.Decoder[Any] = msgpack.Decoder(Command)
 REPORTS: msgpack.Decoder[Any] = msgpack.Decoder(Report)

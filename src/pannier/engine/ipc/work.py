@@ -60,6 +60,7 @@ class Job(Struct, frozen=True):
     thinking_end: str | None = None  # the answer opens inside thinking, and the grammar starts after this text
     thinking_budget: int | None = None  # after this many tokens, thinking_end is forced
     owner: str = ""  # only jobs of one owner share prefixes
+    client: str = ""  # slots and prefill are shared fairly between clients
 
 
 class Choice(Struct, frozen=True, array_like=True):
@@ -91,6 +92,7 @@ class Passages(Struct, frozen=True):
     context_tokens: int
     truncate: bool
     query: str | None = None
+    client: str = ""
 
 
 class Vectors(Struct, frozen=True):

@@ -14,15 +14,19 @@ from pannier.engine.schedule.scheduler import Chunk
 
 _LARGE_IMAGE_SIDE = 2048
 _FILL_S = 1.0  # a slow device is rehearsed as deep as it gets in this time
+_WARM_UP_FACTOR = 8
 _REPEATS = 3  # CUDA captures a graph only for a step that it has seen before
 
 
-def rehearse(context: Context, vision: Vision | None, progress: Callable[[], None]) -> None:
+def rehearse(context: Context, vision: Vision | None, progress: Callable[..., None]) -> None:
     shape = context.shape
     sequences = [Sequence(slot, "") for slot in range(min(shape.slots, shape.max_outputs, shape.batch_tokens))]
+    _warm_up(context, progress)
     if vision:
+        progress(slow=True)
         _read_largest_image(context, vision)
     room = _fill_with_copies(context, sequences[1:], shape.pool_tokens - len(sequences) * _REPEATS)
+    progress()
     deadline = time.monotonic() + _FILL_S
     while room > 0:
         context.decode([_chunk(sequences[0], [0] * min(shape.batch_tokens, room))])
@@ -30,6 +34,7 @@ def rehearse(context: Context, vision: Vision | None, progress: Callable[[], Non
         progress()
     for _ in range(_REPEATS):
         context.decode([_chunk(sequence, [0]) for sequence in sequences])
+        progress()
     for sequence in sequences:
         context.cut(sequence.slot, 0)
 
@@ -40,6 +45,16 @@ def rehearse_embedding(embedder: Embedder) -> None:
     embedder.submit(-1, embedder.tokenize(passages))
     while embedder.busy:
         embedder.step()
+
+
+def _warm_up(context: Context, progress: Callable[[], None]) -> None:
+    """Work up to a full batch, so that the server can tell a slow device from one that has gone silent."""
+    size = 1
+    while size < context.shape.batch_tokens:
+        context.decode([_chunk(Sequence(0, ""), [0] * size)])
+        context.cut(0, 0)
+        progress()
+        size *= _WARM_UP_FACTOR
 
 
 def _read_largest_image(context: Context, vision: Vision) -> None:

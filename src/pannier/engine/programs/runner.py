@@ -7,26 +7,25 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from pannier.engine.embed.embedder import Embedder
 from pannier.engine.generate.generator import Generator
 from pannier.engine.generate.inputs import Inputs
 from pannier.engine.ipc import protocol
-from pannier.engine.ipc.pipe import Delivery, Pipe
-from pannier.engine.ipc.work import Facts
+from pannier.engine.ipc.pipe import Pipe
+from pannier.engine.ipc.work import Facts, Image
 from pannier.engine.llama import loading, log
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.vision import Vision
 from pannier.engine.llama.vocabulary import Vocabulary
+from pannier.engine.programs.preparing import UNKNOWN_SIZE, Preparations
 from pannier.engine.programs.rehearsal import rehearse, rehearse_embedding
 from pannier.errors import InvalidRequestError, PannierError
-
-_SAVE_AFTER_S = 2.0
-_SIDE_THREADS = 4
-_QUICK_SIZE = 4096  # characters or tokens: less is dealt with sooner than a thread is woken
 
 
 class RunnerLoop:
@@ -35,8 +34,8 @@ class RunnerLoop:
     def __init__(self, pipe: Pipe, load: protocol.Load) -> None:
         self._pipe = pipe
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._side = ThreadPoolExecutor(_SIDE_THREADS)
-        self._preparing: set[int] = set()  # requests that are neither cancelled nor with the loop yet
+        self._preparations = Preparations(pipe, partial(_die, pipe))
+        self._images: dict[bytes, Image] = {}  # by digest
         model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
         self._vocabulary = Vocabulary(model)
         vision = Vision(model, load, self._progress) if load.files.projector else None
@@ -45,6 +44,7 @@ class RunnerLoop:
         self._embedder = Embedder(self._context) if loading.is_pooling(model) else None
         self._generator = Generator(self._context, vision, pipe, load)
         if load.rehearse and self._embedder:
+            self._progress(slow=True)
             rehearse_embedding(self._embedder)
         elif load.rehearse:
             rehearse(self._context, vision, self._progress)
@@ -52,80 +52,78 @@ class RunnerLoop:
     def run(self) -> NoReturn:
         self._report_ready()
         gc.freeze()
-        busy = False
+        wait_s: float | None = None
         while True:
-            if not busy:
-                self._wait()()
+            if wait_s != 0:
+                with suppress(queue.Empty):
+                    self._tasks.get(timeout=wait_s)()
             while not self._tasks.empty():
                 self._tasks.get()()
-            busy = self._embed(self._embedder) if self._embedder else self._generator.step()
+            if self._embedder:
+                wait_s = 0 if self._embed(self._embedder) else None
+            else:
+                wait_s = 0 if self._generator.step() else self._generator.idle()
 
-    def receive(self, command: protocol.Command | Delivery) -> None:
+    def receive(self, command: protocol.Command) -> None:
         """Called on a thread of its own."""
+        prepare = self._preparations.start
         match command:
+            case protocol.Pixels(image):
+                self._images[image.digest] = image
+            case protocol.DropPixels(digest):
+                del self._images[digest]
             case protocol.Generate(request_id, job):
-                self._preparing.add(request_id)
-                quick = not job.grammar and len(job.prompt.tokens) + len(command.generated) < _QUICK_SIZE
-                self._prepare(request_id, partial(self._admit_answer, command), quick)
+                prompt = replace(job.prompt, images=[self._images[image.digest] for image in job.prompt.images])
+                size = max(len(prompt.tokens) + len(command.generated), UNKNOWN_SIZE if job.grammar else 0)
+                prepare(request_id, partial(self._admit_job, replace(command, job=replace(job, prompt=prompt))), size)
             case protocol.Embed(request_id):
-                self._preparing.add(request_id)
-                self._prepare(request_id, partial(self._admit_passages, command), quick=False)
+                prepare(request_id, partial(self._admit_passages, command), UNKNOWN_SIZE)
             case protocol.Tokenize(request_id, parts):
-                quick = len(parts) == 1 and isinstance(parts[0], str) and len(parts[0]) < _QUICK_SIZE
-                self._prepare(request_id, partial(self._tokenize, command), quick)
-            case protocol.Detokenize(request_id):
-                self._prepare(request_id, partial(self._detokenize, command), quick=False)
+                size = sum(len(part) if isinstance(part, str) else UNKNOWN_SIZE for part in parts)
+                prepare(request_id, partial(self._tokenize, command), size)
+            case protocol.Detokenize(request_id, tokens):
+                prepare(request_id, partial(self._detokenize, command), len(tokens))
+            case _:
+                if isinstance(command, protocol.Cancel):
+                    self._preparations.end(command.id)
+                self._tasks.put(partial(self._obey, command))
+
+    def _obey(self, command: protocol.Command) -> None:
+        generator = self._generator
+        match command:
             case protocol.Cancel(request_id):
-                self._preparing.discard(request_id)
-                self._tasks.put(partial((self._embedder or self._generator).cancel, request_id))
-            case Delivery(snapshot_id, state):
-                self._tasks.put(partial(self._generator.deliver, snapshot_id, state))
+                (self._embedder or generator).cancel(request_id)
+            case protocol.Delivered(snapshot_id, place):
+                generator.snapshots.deliver(snapshot_id, place)
+            case protocol.Kept(snapshot_id):
+                generator.snapshots.kept(snapshot_id)
             case protocol.Forget(snapshot_ids):
-                self._tasks.put(partial(self._generator.forget, snapshot_ids))
-            case protocol.Resize():
-                self._tasks.put(partial(self._resize, command))
-            case protocol.Full():
-                self._tasks.put(self._generator.stop_growing)
+                generator.snapshots.forget(snapshot_ids)
+            case protocol.Lend(loan_bytes):
+                generator.snapshots.lend(loan_bytes)
+            case protocol.Resize(shape, workspace_bytes):
+                generator.resize(shape, workspace_bytes)
+                self._report_ready()
+            case protocol.KeepPool():
+                generator.keep_pool()
+            case protocol.RefuseLonger(tokens, reason):
+                generator.refuse_longer(tokens, reason)
             case protocol.Threads(count):
-                self._tasks.put(partial((self._embedder or self._context).use_threads, count))
+                (self._embedder or self._context).use_threads(count)
             case protocol.Quit():
-                self._tasks.put(self._quit)
-
-    def _wait(self) -> Callable[[], object]:
-        try:
-            return self._tasks.get(timeout=_SAVE_AFTER_S)
-        except queue.Empty:
-            while self._tasks.empty() and self._generator.save_one():
-                pass
-            return self._tasks.get()
-
-    def _prepare(self, request_id: int, work: Callable[[], None], quick: bool) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except PannierError as error:
-                self._preparing.discard(request_id)
-                self._pipe.send(protocol.Refused.of(request_id, error))
-            except Exception as error:
-                _die(self._pipe, error)
-
-        if quick:
-            guarded()
-        else:
-            self._side.submit(guarded)
+                self._quit()
 
     def _admit(self, request_id: int, submit: Callable[[], None]) -> None:
         def unless_cancelled() -> None:
-            if request_id in self._preparing:
-                self._preparing.discard(request_id)
+            if self._preparations.end(request_id):
                 submit()
 
         self._tasks.put(unless_cancelled)
 
-    def _admit_answer(self, command: protocol.Generate) -> None:
+    def _admit_job(self, command: protocol.Generate) -> None:
         if self._embedder:
             raise InvalidRequestError("this model only embeds; use a model that generates")
-        self._admit(command.id, partial(self._generator.submit, self._inputs.answer(command)))
+        self._admit(command.id, partial(self._generator.submit, self._inputs.decoding(command)))
 
     def _admit_passages(self, command: protocol.Embed) -> None:
         if not self._embedder:
@@ -133,10 +131,18 @@ class RunnerLoop:
         self._admit(command.id, partial(self._embedder.submit, command.id, self._embedder.tokenize(command.passages)))
 
     def _tokenize(self, command: protocol.Tokenize) -> None:
-        self._pipe.send(protocol.Tokenized(command.id, self._inputs.prompt(command)))
+        def go_on() -> None:
+            self._preparations.check(command.id)
+            self._progress(slow=True)
+
+        self._reply(protocol.Tokenized(command.id, self._inputs.prompt(command, go_on)))
 
     def _detokenize(self, command: protocol.Detokenize) -> None:
-        self._pipe.send(protocol.Detokenized(command.id, self._vocabulary.detokenize(command.tokens)))
+        self._reply(protocol.Detokenized(command.id, self._vocabulary.detokenize(command.tokens)))
+
+    def _reply(self, reply: protocol.Reply) -> None:
+        self._preparations.end(reply.id)
+        self._pipe.send(reply)
 
     def _embed(self, embedder: Embedder) -> bool:
         if embedder.busy:
@@ -146,18 +152,16 @@ class RunnerLoop:
             self._progress()
         return embedder.busy
 
-    def _resize(self, command: protocol.Resize) -> None:
-        self._generator.resize(command.shape, command.workspace_bytes)
-        self._report_ready()
+    def _quit(self) -> NoReturn:
+        self._generator.pause_all()
+        while True:
+            while self._generator.snapshots.handing_over:  # one at a time, so that each has the whole loan
+                self._tasks.get()()
+            if not self._generator.save_one():
+                os._exit(0)
 
-    def _quit(self) -> None:
-        while self._generator.save_one():
-            pass
-        self._pipe.flush()
-        os._exit(0)
-
-    def _progress(self, _fraction: float = 0.0) -> None:
-        self._pipe.send(protocol.Progress())
+    def _progress(self, _fraction: float = 0.0, *, slow: bool = False) -> None:
+        self._pipe.send(protocol.Progress(slow))
 
     def _report_ready(self) -> None:
         context, vocabulary = self._context, self._vocabulary
@@ -182,7 +186,7 @@ def main() -> NoReturn:
     # Whatever a library prints must not get into the messages.
     pipe = Pipe(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
-    commands: queue.SimpleQueue[protocol.Command | Delivery] = queue.SimpleQueue()
+    commands: queue.SimpleQueue[protocol.Command] = queue.SimpleQueue()
 
     def read() -> NoReturn:
         for command in pipe.commands():

@@ -38,12 +38,12 @@ class Mark:
 
 @dataclass(frozen=True, slots=True)
 class Save:
-    """Hand a slot's state to the server."""
+    """Hand a slot's state to the server, as a snapshot."""
 
     slot: int
     snapshot: Snapshot
     checkpoints: tuple[Checkpoint, ...]
-    replaces: list[str]
+    replaces: list[Snapshot]
 
 
 @dataclass(frozen=True, slots=True)

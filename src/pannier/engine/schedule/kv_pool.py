@@ -20,7 +20,7 @@ class Sequence:
     # Stretches of cells that were written in one go, by identity. Sequences share the start of a stretch.
     stretches: list[tuple[object, int]] = field(default_factory=list)
     private_tail: int = 0  # cells after the stretches, which no other sequence has
-    offered: bool = False  # to the shelf, since it last ran
+    offered: bool = False  # as a snapshot, since it last ran
 
     def append(self, cells: list[int]) -> None:
         self.tokens += cells

@@ -40,7 +40,11 @@ class PrefixCache:
     def match(self, owner: str, tokens: list[int]) -> Match:
         """The last token is never matched: its logits are needed."""
         best, most = Match(), 0
-        sources: list[Sequence | Snapshot] = [*reversed(self._idle), *self._active, *self.snapshots.snapshots.values()]
+        sources: list[Sequence | Snapshot] = [
+            *reversed(self._idle),
+            *self._active,
+            *self.snapshots.nearest(owner, tokens),
+        ]
         for source in sources:
             if source.owner != owner:
                 continue
@@ -123,11 +127,11 @@ class PrefixCache:
         return True
 
     def save_one(self) -> bool:
-        """Copy the newest idle sequence that is worth it to the server, and say whether there was one."""
-        return any(self._save(sequence) for sequence in reversed(self._idle))
+        """Copy the oldest idle sequence that is worth it to the server, and say whether there was one."""
+        return any(self._save(sequence) for sequence in self._idle)
 
-    def limit_checkpoints(self, budget_bytes: int) -> None:
-        """Drop checkpoints, those of the least recently used sequences first, until they fit the budget."""
+    def limit_checkpoints(self, budget_bytes: int) -> int:
+        """Drop checkpoints, those of the least recently used sequences first, until they fit. Return their size."""
         kept: set[Checkpoint] = set()
         for sequence in reversed([*self._idle, *self._active]):
             for checkpoint in reversed(sequence.checkpoints):
@@ -135,6 +139,7 @@ class PrefixCache:
                     kept.add(checkpoint)
                     budget_bytes -= len(checkpoint.state)
             sequence.checkpoints = [checkpoint for checkpoint in sequence.checkpoints if checkpoint in kept]
+        return sum(len(checkpoint.state) for checkpoint in kept)
 
     def _branch(self, source: Sequence, length: int, promised: int) -> Sequence:
         if source in self._idle and self._should_take_over(source, length, promised):

@@ -17,9 +17,11 @@ class ScheduledRequest:
     tokens_left: int
     context_tokens: int
     shift_keep: int | None
+    client: str = ""
     sequence: Sequence | None = None  # while it runs
     cached_tokens: int | None = None  # found in the cache when it first ran
-    follows: "tuple[ScheduledRequest, int] | None" = None  # a request that is reading this much of the same prompt
+    follows: "tuple[ScheduledRequest, int] | None" = None  # a request that is prefilling this much of its prompt
+    waits_for: "list[ScheduledRequest] | None" = None  # those that ran when it was first found not to fit
 
     @classmethod
     def of(cls, request_id: int, job: Job) -> "ScheduledRequest":
@@ -28,7 +30,9 @@ class ScheduledRequest:
         left = job.max_tokens
         if job.shift_keep is None:
             left = min(left, job.context_tokens - len(tokens))
-        return cls(request_id, job.owner, tokens, len(tokens), marks, left, job.context_tokens, job.shift_keep)
+        return cls(
+            request_id, job.owner, tokens, len(tokens), marks, left, job.context_tokens, job.shift_keep, job.client
+        )
 
     @property
     def computed(self) -> int:
@@ -60,7 +64,7 @@ class ScheduledRequest:
         self.tokens_left -= len(tokens)
         if self.shift_keep is None or not self.tokens_left or len(self.tokens) < self.context_tokens:
             return False
-        # The cache is never rotated: the shortened text is read again like a new prompt.
+        # The cache is never rotated: the shortened text is prefilled again like a new prompt.
         keep = min(self.shift_keep, self.context_tokens // 2)
         while keep and next_boundary(self.tokens, keep) != keep:
             keep -= 1

@@ -1,8 +1,8 @@
 """Decides what each step does: plan a batch, let the caller run it, apply the result. No clock, no native call."""
 
-from collections import deque
 from dataclasses import dataclass
 
+from pannier.engine.schedule import fairness
 from pannier.engine.schedule.actions import Action
 from pannier.engine.schedule.cells import common_length, is_image, next_boundary
 from pannier.engine.schedule.kv_pool import Sequence
@@ -38,14 +38,16 @@ class Scheduler:
     def __init__(self, cache: PrefixCache, batch_tokens: int, max_outputs: int) -> None:
         self.cache = cache
         self.running: list[ScheduledRequest] = []  # oldest first
-        self.waiting: deque[ScheduledRequest] = deque()
+        self.waiting = fairness.FairQueue()
         self.wanted_tokens = 0  # the pool that the last plan would have liked, if it was short
+        self.required_tokens = 0  # the shortest request that is longer than the whole pool
         self._batch_tokens = batch_tokens
         self._max_outputs = max_outputs
         self._after_tile = False
+        self._tiles = 0
 
     def add(self, request: ScheduledRequest) -> None:
-        self.waiting.append(request)
+        self.waiting.add(request)
 
     def remove(self, request: ScheduledRequest) -> None:
         if request.sequence:
@@ -54,11 +56,14 @@ class Scheduler:
             self.waiting.remove(request)
 
     def plan(self, prefill_budget: int, drafts: dict[ScheduledRequest, list[int]]) -> Step:
-        """The next batch: a token and its draft for each running answer, then prompts up to their budget."""
-        self.wanted_tokens = 0
+        """The next batch: a token and its draft for each request that decodes, then prefill up to its budget."""
+        self.wanted_tokens = self.required_tokens = 0
         self._pause_until_all_fit()
-        if self.waiting and not self.wanted_tokens:
+        if self.waiting and not (self.wanted_tokens and self.running):
             self._admit()
+        if too_long := [length for each in self.waiting if (length := len(each.tokens)) > self.cache.pool_tokens]:
+            self.required_tokens = min(too_long)
+            self.wanted_tokens = max(self.wanted_tokens, self._pool_in_use() + self.required_tokens + _HEADROOM)
         chunks = self._tile() or self._text(prefill_budget, drafts)
         return Step(self.cache.take_actions(), chunks)
 
@@ -84,35 +89,59 @@ class Scheduler:
 
     def _pause_until_all_fit(self) -> None:
         while not self.cache.make_room(self._promised()):
-            self.wanted_tokens = self.wanted_tokens or self.cache.demand() + self._promised() + self._headroom()
-            self._pause(self.running[-1])
+            self.wanted_tokens = self.wanted_tokens or self._pool_in_use()
+            self._pause(fairness.first_to_pause(self.running))
 
     def _admit(self) -> None:
-        """First come, first served, but for those that wait for another to read their prefix."""
-        for request in list(self.waiting):
-            if not self.cache.has_slot or len(self.running) == min(self._max_outputs, self._batch_tokens):
+        """In the fair order, but for those that wait for another to prefill their prefix, or for room."""
+        owed = self.waiting.owed_a_slot(self.running)
+        if not (self._has_slot or owed):
+            return
+        longest = self.cache.pool_tokens  # that may still start in this step
+        for request in self.waiting.in_order(self.running):
+            if not (self._has_slot or request.client in owed):
                 return
-            if self._still_follows(request):
+            if len(request.tokens) > longest or self._still_follows(request):
                 continue
             match = self.cache.match(request.owner, request.tokens)
             if self._follow(request, match):
                 continue
-            promised = self._promised() + len(request.tokens) - match.length
-            if not self._has_room(request, match, promised) or not self.cache.at_hand(match):
+            needed = self._pool_needed(request, match)
+            if needed > self.cache.pool_tokens:
+                self.wanted_tokens = needed + _HEADROOM
+                if longest < self.cache.pool_tokens or not self._may_be_passed(request):
+                    return
+                longest = self.cache.pool_tokens - self._pool_in_use() - _HEADROOM
+            elif self.cache.at_hand(match):
+                if not self._has_slot:
+                    self._pause(fairness.first_to_pause(self.running))
+                self._start(request, match)
+                owed = self.waiting.owed_a_slot(self.running)
+            else:
                 return
-            self._start(request, match, promised)
 
-    def _has_room(self, request: ScheduledRequest, match: Match, promised: int) -> bool:
+    @property
+    def _has_slot(self) -> bool:
+        return self.cache.has_slot and len(self.running) < min(self._max_outputs, self._batch_tokens)
+
+    def _pool_in_use(self, match: Match | None = None) -> int:
+        return self.cache.demand(match) + self._promised() + self._headroom()
+
+    def _pool_needed(self, request: ScheduledRequest, match: Match) -> int:
         if not self.running:
-            needed = max(len(request.tokens), self.cache.demand(match))  # alone, it gets whatever there is
-        else:
-            needed = self.cache.demand(match) + promised + self._headroom() + min(_HEADROOM, request.room)
-        if needed > self.cache.pool_tokens:
-            self.wanted_tokens = needed + _HEADROOM
-        return needed <= self.cache.pool_tokens
+            return max(len(request.tokens), self.cache.demand(match))  # alone, it gets whatever there is
+        return self._pool_in_use(match) + len(request.tokens) - match.length + min(_HEADROOM, request.room)
 
-    def _start(self, request: ScheduledRequest, match: Match, promised: int) -> None:
-        self.waiting.remove(request)
+    def _may_be_passed(self, request: ScheduledRequest) -> bool:
+        """Shorter requests go first only while those run that it has had to wait for from the start."""
+        earlier = self.running if request.waits_for is None else request.waits_for
+        request.waits_for = [other for other in earlier if other.sequence]
+        return bool(request.waits_for)
+
+    def _start(self, request: ScheduledRequest, match: Match) -> None:
+        promised = self._promised() + len(request.tokens) - match.length
+        self.waiting.remove(request, served=True)
+        request.waits_for = None
         self.running.append(request)
         request.sequence = self.cache.open(request.owner, match, promised)
         request.sequence.prompt_length = request.prompt_length
@@ -142,7 +171,7 @@ class Scheduler:
 
     def _pause(self, request: ScheduledRequest) -> None:
         self._stop(request)
-        self.waiting.appendleft(request)
+        self.waiting.add(request, first=True)
 
     def _stop(self, request: ScheduledRequest) -> None:
         assert request.sequence
@@ -156,12 +185,12 @@ class Scheduler:
             self._after_tile = False
             if any(not request.at_image for request in self.running):
                 return []
-        for request in self.running:
-            start = request.computed
-            if request.at_image:
-                self._after_tile = True
-                return [self._chunk(request, request.tokens[start : next_boundary(request.tokens, start + 1)], 0)]
-        return []
+        if not (clients := fairness.by_client([request for request in self.running if request.at_image])):
+            return []
+        self._after_tile, self._tiles = True, self._tiles + 1
+        request = clients[self._tiles % len(clients)][0]
+        start = request.computed
+        return [self._chunk(request, request.tokens[start : next_boundary(request.tokens, start + 1)], 0)]
 
     def _text(self, prefill_budget: int, drafts: dict[ScheduledRequest, list[int]]) -> list[Chunk]:
         decoding = [request for request in self.running if request.is_decoding]
@@ -184,6 +213,15 @@ class Scheduler:
         return self._chunk(request, cells, len(cells))
 
     def _prefill(self, prefilling: list[ScheduledRequest], budget: int) -> list[Chunk]:
+        """Clients get equal parts of the budget, and what one cannot use goes to the others."""
+        chunks: list[Chunk] = []
+        clients = fairness.by_client(prefilling)
+        for index, requests in enumerate(clients):
+            left = budget - sum(len(chunk.cells) for chunk in chunks)
+            chunks += self._prefill_client(requests, left // (len(clients) - index))
+        return chunks
+
+    def _prefill_client(self, prefilling: list[ScheduledRequest], budget: int) -> list[Chunk]:
         """Short prompts go first, but a quarter of the budget is kept for the oldest."""
         chunks = []
         kept = budget // 4

@@ -51,3 +51,13 @@ def available(
         return min(device.free_bytes + held(leaving, {device.id}), device.total_bytes - held(staying, {device.id}))
 
     return [replace(device, free_bytes=max(0, free(device))) for device in devices]
+
+
+def after(devices: Sequence[Device], plan: Plan) -> list[Device]:
+    """The devices once this plan has been loaded too."""
+    taken = {share.id: share.total for share in plan.shares}
+    taken[HOST] += sum(taken.get(device.id, 0) for device in devices if device.shares_host)
+    for device in devices:
+        if device.kind == "worker" and device.id in taken:
+            taken[device.id] = device.free_bytes
+    return [replace(device, free_bytes=max(0, device.free_bytes - taken.get(device.id, 0))) for device in devices]

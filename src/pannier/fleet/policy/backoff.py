@@ -10,6 +10,8 @@ from pannier.planner.plan import Device, LoadOptions, Plan
 _SMALLEST_BATCH = 128
 _TRUSTED_SHARE = 0.75  # of what a device failed to give
 _STRIKES = 5  # failures after which a device is not used at all
+_MOST_LOADS = 12
+_MOST_UNEXPLAINED_LOADS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,24 @@ class Backoff:
     batch_tokens: int | None = None
     ceilings: dict[str, int] = field(default_factory=dict)  # bytes: the most to ask of a device, whatever it reports
     strikes: dict[str, int] = field(default_factory=dict)
+    slowness: float = 1.0  # how much longer than usual its runner may be silent
+    failed_loads: int = 0  # in a row
+    unexplained_loads: int = 0  # of those, with no device to blame
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.failed_loads >= _MOST_LOADS or self.unexplained_loads >= _MOST_UNEXPLAINED_LOADS
+
+    def after_failed_load(self, *, explained: bool) -> "Backoff":
+        unexplained = self.unexplained_loads + (not explained)
+        return replace(self, failed_loads=self.failed_loads + 1, unexplained_loads=unexplained)
+
+    def for_next_load(self) -> "Backoff":
+        return replace(self, failed_loads=0, unexplained_loads=0)
+
+    def after_stall(self, *, unexplained_load: bool) -> "Backoff":
+        """It may only have been slow, and surely was if the workers that it seemed to wait for are alive."""
+        return replace(self, slowness=self.slowness * (6 if unexplained_load else 1.5))
 
     def after(self, plan: Plan, device_id: str, *, in_a_step: bool) -> "Backoff":
         """Learn from a device's running out of memory."""
