@@ -10,8 +10,8 @@ from pathlib import Path
 from pannier import llama_build
 from pannier.errors import PannierError
 from pannier.installer import building, checking, choice, engines, folders, survey
-from pannier.installer.choice import Attempt, Host
-from pannier.installer.releases import LATEST, NIGHTLY, VERSIONED, Release, Releases
+from pannier.installer.choice import Attempt
+from pannier.installer.releases import LATEST, NIGHTLY, Release, Releases, is_version
 from pannier.installer.steps import Report, Step
 from pannier.installer.unpacking import engine_files, unpack
 from pannier.settings import EngineSettings
@@ -26,9 +26,7 @@ class Order:
     from_source: bool = False
 
     def __post_init__(self) -> None:
-        if self.version not in (None, LATEST) and not any(
-            kind.fullmatch(self.version or "") for kind in (NIGHTLY, VERSIONED)
-        ):
+        if self.version and not is_version(self.version):
             raise PannierError(f"{self.version!r} is no release; write {llama_build.pin().tag}, v1.2.3 or {LATEST}")
 
 
@@ -70,7 +68,7 @@ class _Installation:
         self._cmake_args = settings.cmake_args
         self._releases = Releases(settings.mirror)
         self._version = order.version or llama_build.pin().tag
-        self._host: Host = survey.host()
+        self._host = survey.host()
         self._release: Release | None = None
         self._has_releases = True
         self._downloads = llama_build.engines_folder() / ".downloads"

@@ -19,8 +19,8 @@ GITHUB_API = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 GITHUB_FILES = "https://github.com/ggml-org/llama.cpp/releases/download"
 LATEST = "latest"
 NIGHTLY = re.compile(r"b\d+")
-VERSIONED = re.compile(r"v\d+\.\d+\.\d+")
 
+_VERSIONED = re.compile(r"v\d+\.\d+\.\d+")
 _NIGHTLY_NOTE = "nightly-tag.txt"  # all that a versioned release holds
 _LISTING = Policy(stall_s=15, tries=2)  # a closed network must not keep the first run waiting
 _ROOM_PER_BYTE = 3  # for an archive and what it unpacks to
@@ -39,7 +39,13 @@ class Release(msgspec.Struct, frozen=True):
     assets: list[Asset]
 
 
+def is_version(text: str) -> bool:
+    return text == LATEST or bool(NIGHTLY.fullmatch(text) or _VERSIONED.fullmatch(text))
+
+
 class Releases:
+    """GitHub's, or those of the mirror at a URL."""
+
     def __init__(self, mirror: str | None) -> None:
         self._mirror = mirror
         self._files = mirror or GITHUB_FILES
@@ -47,7 +53,7 @@ class Releases:
     def find(self, version: str) -> Release:
         """The nightly release that has the archives of a version: b12345, v1.2.3 or latest."""
         release = self._listing(version)
-        if VERSIONED.fullmatch(release.tag):
+        if _VERSIONED.fullmatch(release.tag):
             note = self._read(f"{self._files}/{release.tag}/{_NIGHTLY_NOTE}", f"the nightly build of {release.tag}")
             version = note.decode(errors="replace").strip()
             if not NIGHTLY.fullmatch(version):
