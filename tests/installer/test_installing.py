@@ -24,7 +24,10 @@ foreach(name llama ggml ggml-base ggml-cpu)
     file(WRITE ${CMAKE_BINARY_DIR}/bin/lib${name}.so "works rpc=${GGML_RPC} cuda=${GGML_CUDA} own=${OWN}")
 endforeach()
 if(BREAK)
-    message(FATAL_ERROR "no toolkit")
+    message(SEND_ERROR "no toolkit")
+    foreach(line RANGE 30)
+        message(STATUS "more")
+    endforeach()
 endif()
 """
 needs_cmake = pytest.mark.skipif(not (shutil.which("cmake") and shutil.which("ninja")), reason="needs CMake and Ninja")
@@ -83,7 +86,8 @@ def test_cuda_comes_with_its_runtime_and_is_never_updated_unasked(mirror, publis
 
     folder, _ = first_use()
     mirror.asked.clear()
-    monkeypatch.setattr(llama_build, "pin", lambda old=llama_build.pin(): replace(old, tag="b99999"))  # noqa: B008
+    newer = replace(llama_build.pin(), tag="b99999")
+    monkeypatch.setattr(llama_build, "pin", lambda: newer)
 
     assert folder.name == f"{TAG}-cuda" and (folder / "libcudart.so.12").exists()
     assert first_use() == (folder, "") and not mirror.asked
@@ -111,7 +115,7 @@ def test_with_no_release_to_be_had_the_source_is_built_for_the_gpu(mirror, monke
 
 
 @needs_cmake
-def test_cmake_args_ask_for_a_build_and_a_failed_one_shows_its_last_words(mirror, publish, monkeypatch):
+def test_cmake_args_ask_for_a_build_and_a_failed_one_shows_its_first_error(mirror, publish, monkeypatch):
     publish(TAG, cpu="works")
     monkeypatch.setenv("CMAKE_ARGS", '-DGGML_RPC=OFF -DOWN="two words"')
     folder, _ = first_use()

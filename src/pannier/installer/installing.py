@@ -161,6 +161,8 @@ class _Installation:
         return libraries
 
     def _build(self, attempt: Attempt, work: Path) -> Path:
+        if self._cmake_args:
+            self._report(Step("CMAKE_ARGS is set, so the engine is built from source"))
         backend = self._order.backend if self._cmake_args else attempt.backend
         log = llama_build.engines_folder() / "build.log"
         return building.build(building.options(backend, self._cmake_args), work, log, self._report)

@@ -1,5 +1,6 @@
 """How an installation says where it is, and runs the programs that it needs."""
 
+import re
 import subprocess
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from pannier.errors import PannierError
 
 _SHOWN_LINES = 12
+_ERROR = re.compile(r"^ERROR|^CMake Error|\berror( [A-Z]+\d+)?:")  # pip, CMake, compilers
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,7 @@ Report = Callable[[Step], None]
 
 
 class ProgramError(PannierError):
-    """A program failed. The message holds its last lines."""
+    """A program failed. The message holds its first error, or else its last lines."""
 
 
 def run(
@@ -37,6 +39,7 @@ def run(
 ) -> None:
     """Run a program to its end. Its output is a pipe, so that it also ends when this process is killed."""
     tail = deque[str](maxlen=_SHOWN_LINES)
+    from_error: list[str] = []  # other compilers go on printing warnings after one has failed
     with subprocess.Popen(
         command,
         cwd=folder,
@@ -50,6 +53,8 @@ def run(
         for line in child.stdout:
             on_line(line)
             if line.strip():
-                tail.append(f"    {line.rstrip()[:200]}")
+                tail.append(f"    {line.rstrip()[:300]}")
+                if len(from_error) < _SHOWN_LINES and (from_error or _ERROR.search(line)):
+                    from_error.append(tail[-1])
     if child.returncode:
-        raise ProgramError("\n".join([f"{name} failed:", *tail]))
+        raise ProgramError("\n".join([f"{name} failed:", *(from_error or tail)]))
