@@ -10,7 +10,7 @@ from pannier.engine.llama.attention import Attention
 from pannier.engine.llama.folding import fold
 from pannier.engine.llama.graphs import F16, F32, I32, Workspace
 from pannier.engine.llama.library import lib
-from tests.support import logits  # noqa: F401 (declares ggml's attention)
+from tests.support.logits import undeclared
 
 POOL = 1024
 uids = itertools.count(1)
@@ -36,7 +36,10 @@ class Problem:
             *(self.tensor(F32, self.queries.swapaxes(1, 2)), self.tensor(F16, self.keys.swapaxes(0, 1))),
             *(self.tensor(F16, self.values.swapaxes(0, 1)), self.tensor(F16, self.mask), self.tensor(I32, self.rows)),
         ]
-        node = lib.ggml_flash_attn_ext_rows(self.builder.context(), *inputs, 0.3, 0, cap)
+        signature = "tensor_p (*)(void *, void *, void *, void *, void *, void *, float, float, float)"
+        node = undeclared("ggml-base", "ggml_flash_attn_ext_rows", signature)(
+            self.builder.context(), *inputs, 0.3, 0, cap
+        )
         node.data, node.flags = self.result.ctypes.data, graphs.COMPUTED
         self.graph = graphs.with_nodes(None, [node])
         self.graph.uid = next(uids)

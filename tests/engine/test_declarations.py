@@ -7,11 +7,10 @@ import cffi
 import pytest
 
 from pannier import llama_build
-from pannier.engine.llama.library import DECLARATIONS
-from tests.support import logits
+from pannier.engine.llama.declarations import HEADERS
 
-OURS = re.sub(r"(?s)/\*.*?\*/", "", "".join(path.read_text() for path in DECLARATIONS)) + logits.DECLARATIONS
-HEADERS = "llama", "gguf", "mtmd", "mtmd-helper", "ggml-rpc", "ggml-impl", "ggml-backend-impl"
+OURS = re.sub(r"(?s)/\*.*?\*/", "", "".join(path.read_text() for path in HEADERS))
+THEIRS = "llama", "gguf", "mtmd", "mtmd-helper", "ggml-rpc", "ggml-impl", "ggml-backend-impl"
 STRUCT = re.compile(r"^struct (\w+) \{((?:[^{}]|\{[^{}]*\})*)\};", re.MULTILINE)
 ENUM = re.compile(r"^enum \w+ \{([^}]*)\};", re.MULTILINE)
 
@@ -57,7 +56,7 @@ def drift(declarations):
     for name, _ in STRUCT.findall(declarations):
         holds |= struct_facts(name, dict(ffi.typeof(f"struct {name}").fields))
     source = [
-        *(f'#include "{header}.h"' for header in HEADERS),
+        *(f'#include "{header}.h"' for header in THEIRS),
         *(f"void *uses_{name} = {name};" for name in functions),
         STRUCT.sub(r"struct our_\1 {\2};", ENUM.sub("", declarations)),
         *(f'_Static_assert({fact}, "{name}");' for name, fact in holds.items()),

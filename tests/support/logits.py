@@ -5,18 +5,12 @@ from contextlib import ExitStack
 import numpy as np
 
 from pannier.engine.llama import log
-from pannier.engine.llama.library import ffi, lib
+from pannier.engine.llama.library import exported, ffi, lib
 
-# What only tests call.
-DECLARATIONS = """
-int32_t mtmd_helper_eval_chunks(projector_p, context_p, const struct mtmd_input_chunks *, int32_t, int32_t, int32_t,
-                                bool, int32_t *);
-int32_t llama_memory_seq_pos_max(memory_p, int32_t);
-float *llama_get_logits_ith(context_p, int32_t);
-tensor_p ggml_flash_attn_ext_rows(struct ggml_context *, tensor_p, tensor_p, tensor_p, tensor_p, tensor_p, float, float,
-                                  float);
-"""
-ffi.cdef(DECLARATIONS)
+
+def undeclared(library, name, signature):
+    """A function that only tests call."""
+    return ffi.cast(signature, exported(library, name))
 
 
 class Direct(ExitStack):
@@ -41,7 +35,8 @@ class Direct(ExitStack):
 
     def read(self, tokens):
         """Append tokens to the sequence and return the logits after the last."""
-        start = lib.llama_memory_seq_pos_max(lib.llama_get_memory(self.context), 0) + 1
+        last_position = undeclared("llama", "llama_memory_seq_pos_max", "int (*)(memory_p, int)")
+        start = last_position(lib.llama_get_memory(self.context), 0) + 1
         with ffi.gc(lib.llama_batch_ext_init(self.context), lib.llama_batch_ext_free) as batch:
             for index, token in enumerate(tokens):
                 assert lib.llama_batch_ext_add_token(batch, 0, token) == index
@@ -65,11 +60,13 @@ class Direct(ExitStack):
         assert lib.mtmd_tokenize(vision, chunks, [(prompt, len(prompt) - 1, False, True)], [bitmap], 1) == 0
         self.clear()
         batch_tokens = lib.llama_n_ubatch(self.context)
-        assert lib.mtmd_helper_eval_chunks(vision, self.context, chunks, 0, 0, batch_tokens, True, [0]) == 0
+        signature = "int (*)(projector_p, context_p, void *, int, int, int, bool, int *)"
+        prefill = undeclared("mtmd", "mtmd_helper_eval_chunks", signature)
+        assert prefill(vision, self.context, chunks, 0, 0, batch_tokens, True, [0]) == 0
         return self._last_logits()
 
     def _last_logits(self):
-        row = lib.llama_get_logits_ith(self.context, -1)
+        row = undeclared("llama", "llama_get_logits_ith", "float *(*)(context_p, int)")(self.context, -1)
         return np.frombuffer(ffi.buffer(row, 4 * lib.llama_vocab_n_tokens(self.vocab)), np.float32).copy()
 
     def clear(self):

@@ -14,8 +14,10 @@ import msgspec
 from pannier import __version__, llama_build
 from pannier.child import Child, ChildFailedError
 from pannier.devices.environment import PROCESS_ENVIRONMENT
+from pannier.engine import remembering
 from pannier.errors import RunnerError
 from pannier.planner.blame import cause
+from pannier.settings import Settings
 
 DEADLINE_S = 120  # for one check; they take milliseconds, but the first also loads the GPU's libraries
 REPORT_NAME = "pannier-self-test.json"
@@ -105,7 +107,7 @@ def self_test(folder: Path) -> Report:
             raise _unfit(folder, failure)
     report = msgspec.structs.replace(report, missing=missing)
     for path in _report_paths(libraries["llama"].parent, report.key):
-        if _saved(report, path):
+        if remembering.save(path, msgspec.json.encode(report)):
             break
     return report
 
@@ -140,19 +142,6 @@ class _Examiner:
         self._child = None
 
 
-def _saved(report: Report, path: Path) -> bool:
-    partial = path.with_suffix(f".{os.getpid()}")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(msgspec.json.encode(report))
-            partial.replace(path)
-            return True
-        finally:
-            partial.unlink(missing_ok=True)
-    return False
-
-
 def _remembered() -> Report | None:
     key = current_key()
     for path in _report_paths(llama_build.libraries()["llama"].parent, key):
@@ -165,8 +154,6 @@ def _remembered() -> Report | None:
 def _report_paths(beside: Path, key: str) -> Iterator[Path]:
     """Beside the libraries a report moves with them and serves every user. The cache is for a read-only build."""
     yield beside / REPORT_NAME
-    from pannier.settings import Settings  # slow to import
-
     yield Settings.from_env().cache_dir / "self-tests" / f"{key}.json"
 
 

@@ -5,10 +5,8 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from pannier.engine.llama.library import MissingSymbolError, Pointer, ffi, mangled
+from pannier.engine.llama.library import MissingSymbolError, Pointer, exported, ffi
 
-# Room for a result: a std::map, what follows it, and whatever a later version appends.
-ffi.cdef("struct cpp_result { size_t words[32]; };")
 _KEY = 4  # the word of a node at which its key lies, in all three libraries
 
 
@@ -88,6 +86,6 @@ def projector_usage(path: str, params: Pointer) -> ProjectorUsage:
 def _bound(query: _Query) -> tuple[Any, MapLayout]:
     itanium = LIBCXX if sys.platform == "darwin" else LIBSTDCXX
     for name, layout in (query.itanium_name, itanium), (query.msvc_name, MSVC):
-        if address := mangled(query.library, name):
+        if address := exported(query.library, name):
             return ffi.cast(f"struct cpp_result (*)({query.parameters})", address), layout
     raise MissingSymbolError(query.msvc_name[1:].partition("@")[0])

@@ -21,8 +21,8 @@ Choose = Callable[[Graph, int], Graph]  # given llama.cpp's graph and the number
 
 # The rewrites were measured on these processors. ARM's would also sum products of F16 in F16, which is too coarse.
 REWRITES_APPLY = platform.machine() in ("x86_64", "AMD64")
-F32, F16, I32 = map(ffi.typeof("enum ggml_type").relements.get, ("GGML_TYPE_F32", "GGML_TYPE_F16", "GGML_TYPE_I32"))
-COMPUTED = ffi.typeof("enum ggml_tensor_flag").relements["GGML_TENSOR_FLAG_COMPUTE"]  # a node without it is skipped
+F32, F16, I32 = (ffi.integer_const(f"GGML_TYPE_{name}") for name in ("F32", "F16", "I32"))
+COMPUTED = ffi.integer_const("GGML_TENSOR_FLAG_COMPUTE")  # a node without it is skipped
 _ALIGNMENT = 64  # products take a third longer when rows straddle cache lines
 _CONTEXT_TENSORS = 256
 

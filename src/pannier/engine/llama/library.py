@@ -9,18 +9,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import cffi
-
 from pannier import llama_build
+from pannier.engine.llama import declarations
 from pannier.errors import RunnerError
 
 Pointer = Any  # cffi's: false if null, and equal to any other with its address
 
-DECLARATIONS = [Path(__file__).with_name(name) for name in ("public.h", "private.h")]
 _LOAD_ORDER = ("ggml-base", "ggml", "llama", "mtmd")  # each needs those before it
 
-ffi: Any = cffi.FFI()
-ffi.cdef("".join(path.read_text() for path in DECLARATIONS))
+ffi = declarations.load()
 
 
 class _Symbols:
@@ -32,7 +29,7 @@ class _Symbols:
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
             for library in opened_libraries():
-                with suppress(AttributeError):
+                with suppress(AttributeError, ffi.error):
                     setattr(self, name, found := getattr(library, name))
                     return found
         raise MissingSymbolError(name)
@@ -53,7 +50,7 @@ def load_backends() -> None:
     """This is when the GPU backends read the environment. Unless it comes first, llama.cpp looks for them by itself."""
     paths = llama_build.libraries()
     for folder in sorted({path.parent for name, path in paths.items() if name not in _LOAD_ORDER}):
-        with _searching_only(folder):
+        with _searching(folder):
             lib.ggml_backend_load_all_from_path(os.fsencode(folder))
     if not lib.ggml_backend_dev_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU):
         raise RunnerError(
@@ -76,36 +73,41 @@ def callback(table: Pointer, slot: str, function: Any) -> Pointer:
     return pointer
 
 
-def mangled(library: str, name: str) -> int | None:
-    """The address of a symbol whose name is no C identifier, which cffi cannot look up."""
+def exported(library: str, name: str) -> int | None:
+    """The address of a symbol that is not declared. cffi cannot look up one whose name is no C identifier."""
     opened_libraries()
-    symbol = getattr(ctypes.CDLL(str(llama_build.libraries()[library])), name, None)
+    symbol = getattr(_handle(llama_build.libraries()[library]), name, None)
     return symbol and ctypes.cast(symbol, ctypes.c_void_p).value
 
 
 @functools.cache
 def opened_libraries() -> list[Any]:
     """Loading them touches no GPU."""
-    paths, opened = llama_build.libraries(), []
-    for path in (paths[name] for name in _LOAD_ORDER if name in paths):
-        try:
-            with _searching_only(path.parent):
-                opened.append(ffi.dlopen(str(path)))
-        except OSError as error:
-            reason = str(error).partition(".  Additionally")[0]
-            raise RunnerError(f"{reason}; run `pannier engine install` for a build that suits this system") from None
-    return opened
+    paths = llama_build.libraries()
+    return [ffi.dlopen(ffi.cast("void *", _handle(paths[name])._handle)) for name in _LOAD_ORDER if name in paths]
+
+
+@functools.cache
+def _handle(path: Path) -> ctypes.CDLL:
+    """Not by cffi, which would unload the library at exit, under the threads and finalizers that still use it."""
+    try:
+        with _searching(path.parent):
+            return ctypes.CDLL(str(path), winmode=0)  # Windows' own search, which finds a toolkit on the PATH
+    except OSError as error:
+        raise RunnerError(
+            f"{path.name} cannot be loaded ({error}); run `pannier engine install` for a build that suits this system"
+        ) from None
 
 
 @contextmanager
-def _searching_only(folder: Path) -> Iterator[None]:
+def _searching(folder: Path) -> Iterator[None]:
     """Let a library find those beside it, and none in the current folder.
 
     Windows searches the current folder, and so does Linux for the empty entry that CMake leaves in a build's RUNPATH.
     """
     if sys.platform == "win32":
         os.add_dll_directory(str(folder))
-        ctypes.windll.kernel32.SetDllDirectoryW(str(folder))  # ggml's own LoadLibrary ignores the line above
+        ctypes.windll.kernel32.SetDllDirectoryW(str(folder))  # for a plain LoadLibrary, like ggml's own
     previous = None
     with suppress(OSError):  # the current folder may be gone, or closed to this user
         previous = Path.cwd()
