@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import logging
+import os
 import random
 import re
 import sys
@@ -11,7 +11,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -23,7 +23,7 @@ from tests.support.streams import generate, loaded
 from tests.support.workers import Worker
 
 MODELS = "llama", "gemma3", "qwen35"
-FAULTS = "runner killed", "runner stopped", "worker killed", "memory squeezed"
+FAULTS = "runner killed", "runner stopped", "worker killed", "memory squeezed", "model deleted"
 MARKER = re.compile(r"client-\d+-\d+")
 SHARED = "All clients begin with this text, so that their prompts share cells in the pool. "
 ROUTES = "/api/chat", "/v1/chat/completions", "/v1/messages"
@@ -37,20 +37,21 @@ class Soak(ExitStack):
         self.worker = Worker("64MiB").__enter__()
         self.callback(lambda: self.worker.__exit__())
         # Each runner is charged about 130 MiB of the host, so this holds two.
-        env = {"PANNIER_RAM": "400MiB", "PANNIER_STALL_TIMEOUT": 3, "PANNIER_THREADS": 1}
+        env = {"PANNIER_RAM": "400MiB", "PANNIER_STALL_TIMEOUT": 3, "PANNIER_THREADS": 1, "PANNIER_EVICTION_WAIT": "2s"}
         self.server = self.enter_context(Server(folder, PANNIER_WORKERS=self.worker.address, **env))
         self.paths = {arch: tiny.write(arch, folder, context=2048) for arch in MODELS}
-        for arch, path in self.paths.items():
-            self.server.add(arch, path)
+        self.names = {arch: self.server.add(f"{arch}:0", path) for arch, path in self.paths.items()}
+        self.deleted = set()
 
     def request(self, number):
         rng = random.Random(f"{self.seed} {number}")
         # Like real traffic, it favours one model for a while.
         model = MODELS[number // 100 % 3] if rng.random() < 0.9 else rng.choice(MODELS)
         marker = f"client-{number}-{rng.randrange(10**6)}"
-        prompt = SHARED * rng.choice([0, 1, 4]) + marker + " pad" * rng.choice([0, 5, 60])
+        prompt = SHARED * rng.choice([0, 1, 4]) + marker + " pad" * rng.choices([0, 5, 60, 350], [10, 10, 10, 1])[0]
+        name = self.names[model]
         try:
-            outcome = rng.choice([self._chat] * 3 + [self._echo, self._probe])(rng, model, prompt, marker)
+            outcome = rng.choice([self._chat] * 3 + [self._echo, self._probe])(rng, name, prompt, marker)
         except Exception as error:
             outcome = f"broken: {error!r}"[:200]
         self.outcomes[outcome] += 1
@@ -78,22 +79,28 @@ class Soak(ExitStack):
 
     def _probe(self, rng, model, prompt, marker):
         """A greedy answer, checked afterwards: another request's cells in its cache would have changed it."""
-        reply = generate(self.server, model, prompt, 24, {"temperature": 0}).json()
+        options = {"temperature": 0} | rng.choices([{}, {"num_batch": 64}, {"num_batch": 128}], [18, 1, 1])[0]
+        reply = generate(self.server, model, prompt, 24, options).json()
         if "error" in reply:
             return self._failed(reply["error"])
-        self.probes.append((model, prompt, reply["response"]))
+        self.probes.append((model.partition(":")[0], prompt, reply["response"]))
         return "done"
 
     def _failed(self, message):
+        if any(f"'{name}' not found" in message for name in self.deleted):
+            return "came after its model's deletion"
         self.errors[re.sub(r"\d+", "N", message)[:160]] += 1
         return "error"
 
     def inject(self, rng):
         """Break something that is in use, and say whether there was such a thing."""
         fault, models = rng.choice(FAULTS), list(loaded(self.server).values())
-        if fault.startswith("runner"):
-            if not (busy := [model for model in models if model["requests"]]):
-                return False
+        busy = [model for model in models if model["requests"]]
+        if not busy and not fault.startswith(("worker", "memory")):
+            return False
+        if fault == "model deleted":
+            self._replace(rng.choice(busy)["name"].partition(":")[0])
+        elif fault.startswith("runner"):
             with suppress(psutil.NoSuchProcess):
                 runner = psutil.Process(rng.choice(busy)["pid"])
                 runner.kill() if fault == "runner killed" else runner.suspend()
@@ -108,24 +115,30 @@ class Soak(ExitStack):
         self.faults[fault] += 1
         return True
 
+    def _replace(self, arch):
+        """Store the same weights under another digest and name, and delete the model that is answering."""
+        old, path = self.names[arch], self.paths[arch].with_name("again.gguf")
+        path.write_bytes(self.paths[arch].read_bytes() + bytes(32 * (len(self.deleted) + 1)))
+        self.names[arch] = self.server.add(f"{arch}:{len(self.deleted) + 1}", path)
+        self.deleted.add(old)
+        self.server.http.post("/api/generate", json={"model": old, "keep_alive": 0})
+        self.server.http.request("DELETE", "/api/delete", json={"model": old}).raise_for_status()
+
     def footprint(self):
-        """The server's MiB less its snapshots, its descriptors and its processes, with no model loaded."""
-        for name in MODELS:
+        """The server's MiB, its descriptors less connections and snapshots, and its processes, with no model loaded."""
+        for name in self.names.values():
             self.server.http.post("/api/generate", json={"model": name, "keep_alive": 0})
         server = psutil.Process(self.server.process.pid)
         wait_until(lambda: not loaded(self.server), "the models to unload")
         time.sleep(2.5)  # for the spare runner
-        snapshots = float(
-            re.search(r"^pannier_snapshot_bytes (.*)", self.server.http.get("/metrics").text, re.MULTILINE)[1]
-        )
-        descriptors = server.num_fds() - len(server.net_connections())
-        return round((server.memory_info().rss - snapshots) / 2**20), descriptors, len(server.children(recursive=True))
+        held = [str(link.readlink()) for link in Path(f"/proc/{server.pid}/fd").iterdir()]
+        descriptors = sum(not name.startswith("/memfd:") for name in held) - len(server.net_connections())
+        return round(server.memory_info().rss / 2**20), descriptors, len(server.children(recursive=True))
 
     def wrong_answers(self):
-        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         wrong = 0
         for arch, path in self.paths.items():
-            with Direct(path) as direct:
+            with _quietly(), Direct(path, context_tokens=2048) as direct:
                 for _, prompt, answer in (probe for probe in self.probes if probe[0] == arch):
                     direct.clear()
                     rows = [direct.read(list(prompt.encode()))] + [direct.read([token]) for token in answer.encode()]
@@ -134,6 +147,19 @@ class Soak(ExitStack):
                     ]
                     wrong += len(answer) != 24 or max(gaps) > 0.1
         return int(wrong)
+
+
+@contextmanager
+def _quietly():
+    """Keep llama.cpp's log out of the report."""
+    kept = os.dup(2)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def run(folder, requests, clients, faults, seed, parts=4):

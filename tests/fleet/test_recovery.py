@@ -1,7 +1,8 @@
 """Faults in the middle of real answers, on real workers."""
 
 import json
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -155,6 +156,60 @@ def test_embedding_model_is_rehearsed_and_runs_on_a_worker(serve):
     assert loaded(server)["minilm"]["size_vram"]
 
 
+def test_small_embedder_runs_on_the_host_beside_a_busy_model_on_the_only_worker(serve):
+    server = serve(Worker("200MiB"))
+    embedder, stream = server.model("minilm"), Stream(server, "m", "Meanwhile", 20_000, shift=True)
+    stream.wait_for(1)
+    server.http.post("/api/embed", json={"model": embedder, "input": "One"}).raise_for_status()
+
+    assert {name: bool(row["size_vram"]) for name, row in loaded(server).items()} == {"m": True, "minilm": False}
+    assert "Evicting" not in server.log()
+    stream.leave()
+
+
+def test_load_is_planned_again_without_a_worker_that_goes_silent_in_the_middle_of_it(serve):
+    worker = Worker("200MiB")
+    server, process = serve(worker), psutil.Process(worker.process.pid)
+    stream = Stream(server, "m", "Hello", 8)
+    wait_until(
+        lambda: any(each.net_connections() for each in _runner_processes(server)), "the load to reach the worker"
+    )
+    process.suspend()
+
+    assert stream.last()["eval_count"] == 8
+    assert devices(server) == ["CPU"] and server.log().count("Loaded m") == 1
+    assert f"made no progress and was killed, which is charged to {worker.address}" in server.log()
+
+
+def test_request_that_gets_a_few_tokens_from_each_runner_before_it_dies_fails_alone(serve, tmp_path):
+    server = serve(PANNIER_THREADS=1)
+    server.add("slow", tiny.write("llama", tmp_path, width=768, feed_forward=4096))
+    stream = Stream(server, "slow", "Poison", 5000)
+    for _ in range(12):
+        wait_until(lambda seen=len(stream.text): len(stream.text) > seen or not stream.is_alive(), "a token")  # noqa: B008
+        if row := loaded(server).get("slow"):
+            (runner := psutil.Process(row["pid"])).kill()
+            wait_until(lambda runner=runner: not runner.is_running(), "the runner to be reaped")
+
+    assert "also when it ran alone" in stream.last()["error"]
+    assert generate(server, "slow").json()["done"]
+
+
+def test_server_that_was_paused_keeps_its_healthy_runner(serve, weights):
+    server = serve(PANNIER_THREADS=1)
+    streams = running(server)
+    [runner], own = runners(server), psutil.Process(server.process.pid)
+    for process in runner, own:
+        process.suspend()
+    time.sleep(3)  # longer than the stall timeout
+    own.resume()
+    server.http.get("/api/ps")
+    runner.resume()
+
+    assert_whole(server, streams, weights)
+    assert runners(server) == [runner]
+
+
 def test_answer_fits_its_schema_across_a_crash(serve):
     server = serve()
     schema = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 80, "maxItems": 80}
@@ -177,6 +232,14 @@ def test_killing_the_server_leaves_no_runner(serve):
 
     assert children
     wait_until(lambda: all(_gone(child) for child in children), "the runners to exit", 10)
+
+
+def _runner_processes(server):
+    with suppress(psutil.Error):
+        return [
+            each for each in psutil.Process(server.process.pid).children() if each.cmdline()[-1].endswith(".runner")
+        ]
+    return []
 
 
 def _gone(process):
