@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from pannier import llama_build
 from pannier.cli.main import pannier
 from pannier.errors import PannierError
-from pannier.installer import checking, engines, installing, survey
+from pannier.installer import checking, engines, installing, releases, survey
 from pannier.installer.choice import Host
 from tests.support.mirror import pack
 
@@ -169,6 +169,19 @@ def test_latest_is_the_nightly_that_the_newest_version_names_and_use_goes_back(m
     engine("remove", "b99999-cpu")
     with pytest.raises(PannierError, match=f"choose one of {TAG}-cpu$"):
         engine("use", "b99999-cpu")
+
+
+def test_without_a_mirror_the_listing_comes_from_githubs_api(mirror, publish, monkeypatch):
+    publish(TAG, cpu="works")
+    (mirror.folder / "api/tags").mkdir(parents=True)
+    (mirror.folder / TAG / "release.json").rename(mirror.folder / "api/tags" / TAG)
+    monkeypatch.setattr(releases, "GITHUB_API", f"{mirror.url}/api")
+    monkeypatch.setattr(releases, "GITHUB_FILES", mirror.url)
+    monkeypatch.delenv("GITHUB_TOKEN", raising=False)
+    monkeypatch.delenv("PANNIER_ENGINE_MIRROR")
+
+    assert first_use()[0].name == f"{TAG}-cpu"
+    assert mirror.asked == [f"/api/tags/{TAG}", f"/{TAG}/llama-{TAG}-bin-ubuntu-x64.tar.gz"]
 
 
 def test_damaged_engine_is_installed_again(publish):
