@@ -61,3 +61,12 @@ def test_every_passage_is_packed_once_within_the_limits(requests, room, slots):
         packed += picks
 
     assert sorted(packed) == [(r, p) for r, lengths in enumerate(requests) for p in range(len(lengths))]
+
+
+def test_clients_take_turns_however_many_requests_each_has():
+    backlog = Backlog()
+    for request in range(5):
+        backlog.add(request, [10, 10], "crowd")
+    backlog.add(5, [10, 10], "other")
+
+    assert [backlog.pack(10, 1)[0].request for _ in range(5)] == [0, 5, 1, 5, 2]

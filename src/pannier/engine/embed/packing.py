@@ -18,30 +18,35 @@ class Backlog:
 
     def __init__(self) -> None:
         self._waiting: dict[int, list[tuple[int, int]]] = {}  # in turn order: (length, passage), shortest first
+        self._clients: dict[int, str] = {}
         self._tokens = 0
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, request: int, lengths: Iterable[int]) -> None:
+    def add(self, request: int, lengths: Iterable[int], client: str = "") -> None:
         if passages := sorted((length, passage) for passage, length in enumerate(lengths)):
-            self._waiting[request] = passages
+            self._waiting[request], self._clients[request] = passages, client
             self._tokens += sum(length for length, _ in passages)
 
     def remove(self, request: int) -> None:
+        self._clients.pop(request, None)
         self._tokens -= sum(length for length, _ in self._waiting.pop(request, []))
 
     def pack(self, room: int, slots: int, lanes: int = 1) -> Sequence[Pick]:
         """Take the next batch: at most `slots` passages of `room` tokens in all, or a single longer one.
 
-        Requests take turns to open a batch, with their longest passage, so neither a small request nor a long passage
-        waits for a large request to finish. The room left goes round the requests, each giving its longest that fits.
+        Clients take turns to open a batch, and so do each client's requests, with their longest passage. So neither a
+        small request nor a long passage waits for a large request to finish. The room left goes round the requests,
+        each giving its longest that fits.
         With several lanes the last batches are smaller, so that all lanes end together.
         """
         if lanes > 1:
             room = min(room, max(_LEAST_ROOM, self._tokens // (2 * lanes)))
         order = list(self._waiting)
-        self._waiting[order[0]] = self._waiting.pop(order[0])
+        for request in [*order[1:], order[0]]:
+            if self._clients[request] == self._clients[order[0]]:
+                self._waiting[request] = self._waiting.pop(request)
         room = max(room, self._waiting[order[0]][-1][0])
         picks: list[Pick] = []
         for request in order:  # grows: a request that gave a passage is asked again after the others
@@ -54,7 +59,7 @@ class Backlog:
                 if passages:
                     order.append(request)
                 else:
-                    del self._waiting[request]
+                    del self._waiting[request], self._clients[request]
             if len(picks) == slots:
                 break
         return picks

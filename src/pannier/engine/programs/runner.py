@@ -128,7 +128,8 @@ class RunnerLoop:
     def _admit_passages(self, command: protocol.Embed) -> None:
         if not self._embedder:
             raise InvalidRequestError("this model does not embed; use an embedding model")
-        self._admit(command.id, partial(self._embedder.submit, command.id, self._embedder.tokenize(command.passages)))
+        passages = self._embedder.tokenize(command.passages)
+        self._admit(command.id, partial(self._embedder.submit, command.id, passages, command.passages.client))
 
     def _tokenize(self, command: protocol.Tokenize) -> None:
         def go_on() -> None:
