@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pannier.api import body
-from pannier.api.ollama import ChatBody, GenerateBody
+from pannier.api.ollama.generation import ChatBody, GenerateBody
 from pannier.errors import InvalidRequestError
 
 

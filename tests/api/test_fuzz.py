@@ -11,9 +11,10 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pannier.api import models, ollama, vectors
+from pannier.api import vectors
 from pannier.api.anthropic.messages import MessagesBody
 from pannier.api.app import ROUTES
+from pannier.api.ollama import generation, models
 from pannier.api.openai import chat, completions, responses
 from pannier.store.create.creating import Creation
 from tests.support.server import Server, free_port
@@ -21,10 +22,10 @@ from tests.support.server import Server, free_port
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
 BODIES = {
-    "/api/generate": ollama.GenerateBody,
-    "/api/chat": ollama.ChatBody,
-    "/api/tokenize": ollama.TokenizeBody,
-    "/api/detokenize": ollama.DetokenizeBody,
+    "/api/generate": generation.GenerateBody,
+    "/api/chat": generation.ChatBody,
+    "/api/tokenize": generation.TokenizeBody,
+    "/api/detokenize": generation.DetokenizeBody,
     "/api/embed": vectors.EmbedBody,
     "/api/embeddings": vectors.OldEmbedBody,
     "/v1/embeddings": vectors.OpenAiEmbedBody,

@@ -7,8 +7,8 @@ import pytest
 
 from pannier.api import body
 from pannier.api.anthropic.messages import MessagesBody
-from pannier.api.ollama import ChatBody as OllamaChat
-from pannier.api.ollama import GenerateBody
+from pannier.api.ollama.generation import ChatBody as OllamaChat
+from pannier.api.ollama.generation import GenerateBody
 from pannier.api.openai.chat import ChatBody as OpenAiChat
 from pannier.api.openai.completions import CompletionBody
 from pannier.api.openai.responses import ResponseBody

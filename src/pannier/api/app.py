@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from starlette.routing import Router
 
-from pannier.api import anthropic, models, ollama, openai, status, ui, vectors
+from pannier.api import anthropic, ollama, openai, ui, vectors
 from pannier.api.access import Access
 from pannier.api.front import Front
 from pannier.api.http import Backend
@@ -19,7 +19,7 @@ from pannier.fleet.fleet import Fleet
 from pannier.settings import Settings
 from pannier.store.store import Store
 
-ROUTES = [route for module in (ollama, openai, anthropic, vectors, models, status, ui) for route in module.routes]
+ROUTES = [route for module in (ollama, openai, anthropic, vectors, ui) for route in module.routes]
 
 
 def application(backend: Backend) -> Front:

@@ -1,4 +1,4 @@
-"""Ollama's dialect: /api/generate and /api/chat, and the routes that count tokens."""
+"""/api/generate and /api/chat, and the routes that count tokens."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
