@@ -92,7 +92,7 @@ def agent_loop(lab):
     for kind, arch in ("plain", "llama"), ("hybrid", "qwen35"), ("sliding-window", "gemma3"):
         path = tiny.write(arch, lab.folder, layers=12, width=512, feed_forward=1536, window=512, tensor_type="Q8_0")
         times = lab.versus(measure, path, characters_per_token=1)
-        findings.append(f"{kind}: each token read {shares['Pannier']:.2f} times, {times}")
+        findings.append(f"{kind}: each token prefilled {shares['Pannier']:.2f} times, {times}")
     return "<br>".join(findings)
 
 
