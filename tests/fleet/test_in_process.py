@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pannier.engine.ipc.work import Job, Prompt, Sampling
 from pannier.errors import RunnerError
-from pannier.fleet import channels, placing
+from pannier.fleet import channels, placing, snapshots
 from pannier.fleet.fleet import Fleet
 from pannier.planner.plan import Files, LoadOptions
 from pannier.settings import Settings
@@ -37,7 +37,7 @@ def with_fleet(tmp_path):
 
 
 def model(folder, arch="llama", **overrides):
-    return SimpleNamespace(name=arch, weights_key=str(tiny.write(arch, folder, **overrides)))
+    return SimpleNamespace(name=arch, read_ahead=dict, weights_key=str(tiny.write(arch, folder, **overrides)))
 
 
 def test_answer_that_nobody_reads_is_set_aside_and_goes_on_when_they_do(with_fleet, tmp_path, monkeypatch):
@@ -72,6 +72,39 @@ def test_models_that_are_busy_at_once_divide_the_cores(with_fleet, tmp_path):
             return together, sharing()[0]
 
     assert with_fleet(scenario) == ([2, 2], 1)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"snapshot_memory_bytes": 400_000},
+        {"snapshot_memory_bytes": 0},
+        {"snapshot_memory_bytes": 0, "snapshot_disk_bytes": 400_000},
+    ],
+    ids=["in memory", "off", "on disk"],
+)
+def test_runner_lists_no_snapshot_that_another_model_has_pushed_out(with_fleet, tmp_path, monkeypatch, limits):
+    found, locate = [], snapshots.Snapshots.locate
+
+    async def watched(*arguments):
+        found.append(await locate(*arguments))
+        return found[-1]
+
+    monkeypatch.setattr(snapshots.Snapshots, "locate", watched)
+
+    async def scenario(fleet):
+        cached = []
+        for seed, letters in (0, b"aba"), (1, b"cdefghijkl"), (0, b"b"):
+            async with fleet.open(model(tmp_path, seed=seed), LoadOptions(), None) as session:
+                for letter in letters:
+                    job = replace(JOB, prompt=Prompt([letter] * 100), max_tokens=1)
+                    cached += [output.cached_tokens async for output in session.generate(job)]
+        return cached[2], cached[-1]
+
+    while_kept, afterwards = with_fleet(scenario, num_parallel=1, threads=1, **limits)
+
+    assert (while_kept, afterwards) == (99 if any(limits.values()) else 0, 0)
+    assert None not in found
 
 
 @pytest.mark.parametrize("method", ["find", "needs_rehearsal"])

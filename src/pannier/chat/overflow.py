@@ -57,7 +57,7 @@ async def choose_cut(cuts: Sequence[int], fits: Callable[[int], Awaitable[bool]]
 def steady(first: int, count: int) -> int:
     """Of the cuts from `first` on, the roundest in number that drops at most a third more.
 
-    The least cut would move with every turn, and each move makes the model read the whole chat again. A round one
+    The least cut would move with every turn, and each move makes the model prefill the whole chat again. A round one
     stays the choice for several turns, with nothing remembered between them.
     """
     candidates = range(first + 1, first + 2 + (count - 1 - first) // 3)

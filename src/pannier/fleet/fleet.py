@@ -83,6 +83,7 @@ class Fleet:
     ) -> AsyncIterator[Session]:
         """Use a model, loading it if need be."""
         key, chosen = model.weights_key, self._settings.for_model(model.name)
+        model.read_ahead()  # so that it can still be listed if it is deleted
         session = Session(next(self._ids), self._tell)
         self._sessions[session.id] = session
         self._resources.setdefault(key, _Resources(model)).stored = model

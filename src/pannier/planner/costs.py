@@ -34,7 +34,7 @@ class Survey(Struct, frozen=True):
 class Projector(Struct, frozen=True):
     size: int  # weights, and the graph of the largest image
     image_max_tokens: int  # 0 where the projector fixes the size
-    non_causal: bool  # an image must then be read in one batch
+    non_causal: bool  # an image must then be prefilled in one batch
 
 
 class Traits(Struct, frozen=True):
@@ -46,7 +46,7 @@ class Traits(Struct, frozen=True):
     costly_slots: bool = False  # each sequence has a recurrent state or a sliding window of its own
     can_roll_back: bool = False
     pooling: bool = False  # it embeds or scores passages
-    causal: bool = True  # its input can be read in chunks
+    causal: bool = True  # its input can be prefilled in chunks
     projector: Projector | None = None
 
 

@@ -68,7 +68,7 @@ def _read_largest_image(context: Context, vision: Vision) -> None:
 
 
 def _fill_with_copies(context: Context, sequences: list[Sequence], room: int) -> int:
-    """Give each sequence a copy of one batch, which fills the pool far sooner than reading. Return the room left."""
+    """Give each sequence a copy of one batch, which fills the pool far sooner than prefill. Return the room left."""
     batch = [0] * context.shape.batch_tokens
     filled = sequences[: max(0, room // len(batch) - 1)]
     if filled:

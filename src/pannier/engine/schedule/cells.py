@@ -18,7 +18,7 @@ def text_only(cells: Sequence[int]) -> list[int]:
 
 
 def tile_cells(digest: bytes, tile: int, cell_count: int, position_count: int) -> list[int]:
-    """The cells of one tile: the part of an image that is encoded, and read, in one piece."""
+    """The cells of one tile: the part of an image that is encoded, and prefilled, in one piece."""
     name = (image_key(digest) * MAX_TILES + tile) << 2
     return [-(name | _FIRST)] + [-name] * (position_count - 1) + [-(name | _STILL)] * (cell_count - position_count)
 

@@ -60,13 +60,17 @@ def search(state: State) -> Iterator[Effect]:
     cannot wait for a long load, and counts all of that as still to come."""
     if state.search or not state.claims or any(runner.growth is not Growth.NONE for _, runner in state.runners):
         return
-    for claim in state.claims.values():
-        loaded = state.models[claim.key].runner
-        if claim.due <= state.now and (claim.wanted_tokens or (state.ledger.is_settled and not loaded)):
-            claim.due = math.inf
-            state.search = claim, _question(state, claim, first(state))
-            yield effects.Search(state.search[1])
-            return
+    head, may_load = first(state), state.ledger.is_settled
+    due = [
+        claim
+        for claim in state.claims.values()
+        if claim.due <= state.now and (claim.wanted_tokens or (may_load and not state.models[claim.key].runner))
+    ]
+    if due:  # the first in line must have said what it needs, before another can know what is left
+        claim = min(due, key=lambda claim: (claim is not head or claim.room is not None, claim.due))
+        claim.due = math.inf
+        state.search = claim, _question(state, claim, head)
+        yield effects.Search(state.search[1])
 
 
 def _question(state: State, claim: Claim, head: Claim | None) -> Question:

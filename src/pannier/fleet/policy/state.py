@@ -175,4 +175,4 @@ class State:
     def look_again(self) -> None:
         """Memory has come free, or another model would now be the one to evict."""
         for claim in self.claims.values():
-            claim.due = -math.inf
+            claim.due = min(claim.due, self.now)
