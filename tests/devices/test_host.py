@@ -46,6 +46,12 @@ def test_cgroup_v1_is_found_where_a_container_mounts_it(machine):
     assert (linux.memory(root), linux.cpu_quota(root)) == ((300, 1000), 0.5)
 
 
+def test_snapshots_in_shared_memory_do_not_hide_mapped_weights(machine):
+    root = machine({"proc/meminfo": "Mapped: 5000 kB\nShmem: 4100 kB\n"})
+
+    assert linux.mapped_bytes(root, snapshot_bytes=4000 * 1024) == 4900 * 1024
+
+
 def test_unlimited_groups_and_other_systems_have_no_limit(machine, tmp_path):
     assert (linux.memory(tmp_path), linux.cpu_quota(tmp_path), linux.mapped_bytes(tmp_path)) == (None, None, 0)
 

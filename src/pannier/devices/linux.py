@@ -39,10 +39,13 @@ def memory(root: Path = ROOT) -> tuple[int, int] | None:
     return (min(free for free, _ in found), min(limit for _, limit in found)) if found else None
 
 
-def mapped_bytes(root: Path = ROOT) -> int:
-    """Page cache that some process has mapped. The kernel calls it available, but a loaded model's weights are here."""
+def mapped_bytes(root: Path = ROOT, snapshot_bytes: int = 0) -> int:
+    """Page cache that some process has mapped. The kernel calls it available, but a loaded model's weights are here.
+
+    Shared memory is taken to be mapped, and is not available anyway. Snapshots are the exception: nobody maps them.
+    """
     counts = _table(root / "proc/meminfo")
-    return max(0, counts.get("Mapped:", 0) - counts.get("Shmem:", 0)) * 1024
+    return max(0, counts.get("Mapped:", 0) - max(0, counts.get("Shmem:", 0) - snapshot_bytes // 1024)) * 1024
 
 
 def gpu_vendors(root: Path = ROOT) -> set[int]:

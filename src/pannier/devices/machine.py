@@ -22,14 +22,14 @@ class Machine:
         self._cards: list[Device] | None = None
         self._workers: dict[str, list[Device]] = {}
 
-    def probe(self, busy: Collection[str] = ()) -> list[Device]:
+    def probe(self, busy: Collection[str] = (), snapshot_bytes: int = 0) -> list[Device]:
         """GPUs, workers, then the host. A busy worker is not asked: it answers only the runner that it serves."""
         leased = {worker[0] for device_id in busy if (worker := worker_of(device_id))}
         remote = []
         if self._addresses:
             with ThreadPoolExecutor(len(self._addresses)) as pool:
                 remote = list(pool.map(lambda address: self._worker(address, address in leased), self._addresses))
-        memory = host.probe(self._ram_bytes)
+        memory = host.probe(self._ram_bytes, snapshot_bytes)
         return [*self._gpus(memory), *(device for devices in remote for device in devices), memory]
 
     def _gpus(self, memory: Device) -> list[Device]:

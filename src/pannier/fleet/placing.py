@@ -25,9 +25,9 @@ class Placer:
         self._gpu_free: dict[str, int] = {}  # by the latest probe, which callers' adjustments do not change
         self._gpu_free_before: dict[str, dict[str, int]] = {}  # when each model was last planned
 
-    def probe(self, busy: Collection[str] = ()) -> list[Device]:
+    def probe(self, busy: Collection[str] = (), snapshot_bytes: int = 0) -> list[Device]:
         """Every device as it is now, the host last. Workers in `busy` belong to a runner, and have no room."""
-        devices = self._machine.probe(busy)
+        devices = self._machine.probe(busy, snapshot_bytes)
         self._gpu_free = {device.id: device.free_bytes for device in devices if device.kind == "gpu"}
         return devices
 
@@ -61,7 +61,8 @@ class Placer:
             partial(self.largest_context, files),
             partial(self.embeds, files),
         )
-        return room.find(question, self.probe(leased), planner, min(latest_tokens, _LARGEST_GUESSED_POOL))
+        devices = self.probe(leased, question.snapshot_bytes)
+        return room.find(question, devices, planner, min(latest_tokens, _LARGEST_GUESSED_POOL))
 
     def needs_rehearsal(self, files: Files, plan: Plan) -> bool:
         """A device's driver takes memory of its own on the first hard steps, unless this plan has been through them."""

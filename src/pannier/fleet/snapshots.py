@@ -84,7 +84,8 @@ class Snapshots:
             self._on_disk.add(snapshot.id)
             writing = self._in_thread(lambda: disk.write(kind, snapshot, held.segment.view()))
             self._tasks.start(self._after_writing(writing, done), lambda _: done())
-        self._tell(events.SnapshotSaved(key, snapshot.id, saved.address.size, host.probe(self._ram_bytes)))
+        now = host.probe(self._ram_bytes, sum(each.segment.address.size for each in self._held.values()))
+        self._tell(events.SnapshotSaved(key, snapshot.id, saved.address.size, now))
         return None if disk else done()
 
     async def locate(self, snapshot_id: str) -> Address | FileRange | None:
