@@ -163,6 +163,8 @@ class Settings(FromEnvironment):
         0, "OLLAMA_GPU_OVERHEAD", parse_size, "0", "Memory to leave free on each GPU")
     sched_spread: bool = setting(
         False, "OLLAMA_SCHED_SPREAD", _switch, "off", "Spread a model over all GPUs even where one would do")
+    integrated_gpus: bool | None = setting(
+        None, "OLLAMA_IGPU_ENABLE", _switch, "only the strong ones", "Use integrated GPUs where there is no card")
     flash_attention: bool | None = setting(
         None, "OLLAMA_FLASH_ATTENTION", _switch, "automatic", "Force flash attention on or off")
     kv_cache_type: str | None = setting(
@@ -170,7 +172,7 @@ class Settings(FromEnvironment):
     workers: tuple[str, ...] = setting(
         (), "PANNIER_WORKERS", _workers, "none", "Workers to use as devices: host:port, with commas between them")
     threads: int | None = setting(
-        None, "PANNIER_THREADS", _count_or_automatic, "the usable physical cores", "CPU threads of each model")
+        None, "PANNIER_THREADS", _count_or_automatic, "the usable performance cores", "CPU threads of each model")
     speculation: bool = setting(
         True, "PANNIER_SPECULATION", _switch, "on", "Draft tokens from the request's own text where that is faster")
     snapshot_memory_bytes: int | None = setting(

@@ -8,6 +8,7 @@ import pytest
 from pannier import llama_build
 from pannier.devices import children, cuda_cards, nvidia
 from pannier.devices.environment import runner_environment
+from pannier.devices.readings import GpuReading
 from pannier.fleet.placing import Placer
 from pannier.planner import reserves
 from pannier.planner.plan import HOST, MIB, Files, LoadOptions, Placement
@@ -63,7 +64,7 @@ def nvml(monkeypatch):
     played = Nvml()
     monkeypatch.setattr(nvidia, "_nvml", lambda: played)
     monkeypatch.setattr(llama_build, "backends", lambda: frozenset({"cpu", "cuda"}))
-    monkeypatch.setattr(children, "list_devices", lambda _: cuda_cards.visible_cards(DRIVER))
+    monkeypatch.setattr(children, "list_devices", lambda *_: cuda_cards.visible_cards(DRIVER))
     return played
 
 
@@ -121,11 +122,11 @@ def test_runner_sees_only_the_cards_of_its_placement(nvml):
 
 def test_build_without_gpu_backends_starts_no_probe(monkeypatch):
     monkeypatch.setattr(llama_build, "backends", lambda: frozenset({"cpu", "rpc"}))
-    monkeypatch.setattr(children, "list_devices", lambda _: 1 / 0)
+    monkeypatch.setattr(children, "list_devices", lambda *_: 1 / 0)
 
     assert [device.id for device in Placer(Settings()).probe()] == [HOST]
 
 
 def test_probe_of_other_backends_answers_and_one_that_fails_gives_nothing():
-    assert children.list_devices("pannier.engine.programs.probe") is not None
-    assert children.list_devices("pannier.absent") is None
+    assert children.list_devices("pannier.engine.programs.probe", list[GpuReading]) is not None
+    assert children.list_devices("pannier.absent", list[GpuReading]) is None

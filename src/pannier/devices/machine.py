@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from pannier import llama_build
-from pannier.devices import children, host, nvidia, workers
+from pannier.devices import children, gpus, host, nvidia, workers
+from pannier.devices.readings import GpuReading
 from pannier.planner.plan import Device, worker_of
 
 log = logging.getLogger("pannier.devices")
@@ -17,8 +18,11 @@ _NOT_GPUS = {"cpu", "rpc", "blas", "zendnn"}
 class Machine:
     """Remembers which devices there are, but never how much they had free."""
 
-    def __init__(self, worker_addresses: Sequence[str], ram_bytes: int | None) -> None:
+    def __init__(
+        self, worker_addresses: Sequence[str], ram_bytes: int | None, use_integrated: bool | None = None
+    ) -> None:
         self._addresses, self._ram_bytes = worker_addresses, ram_bytes
+        self._use_integrated = use_integrated
         self._cards: list[Device] | None = None
         self._workers: dict[str, list[Device]] = {}
 
@@ -36,16 +40,17 @@ class Machine:
         backends = llama_build.backends() - _NOT_GPUS
         # Any other backend would show the NVIDIA cards a second time.
         if "cuda" in backends and (cards := self._cuda_cards()):
-            return [nvidia.probe(card, memory) for card in cards]
+            wanted = (card for card in cards if not (card.shares_host and self._use_integrated is False))
+            return [nvidia.probe(card, memory) for card in wanted]
         if not backends - {"cuda"}:
             return []
-        if (found := children.list_devices("pannier.engine.programs.probe")) is None:
+        if (found := children.list_devices("pannier.engine.programs.probe", list[GpuReading])) is None:
             log.warning("The GPU driver failed or hung when asked for its devices, so none is used for this load.")
-        return found or []
+        return gpus.devices(found or [], self._use_integrated)
 
     def _cuda_cards(self) -> list[Device]:
         if self._cards is None:
-            if (found := children.list_devices("pannier.devices.cuda_cards")) is None:
+            if (found := children.list_devices("pannier.devices.cuda_cards", list[Device])) is None:
                 log.warning("The CUDA driver is missing or failed, so no NVIDIA card is used for this load.")
                 return []
             self._cards = [nvidia.identified(card) for card in found]

@@ -18,4 +18,4 @@ class GpuReading(Struct, frozen=True):
     free_bytes: int
     total_bytes: int
     integrated: bool = False
-    pci_address: str = ""
+    pci_address: str = ""  # empty where the backend does not know it

@@ -1,14 +1,12 @@
 """Which GPUs this machine has, which of them the engine cannot use, and the command that would change that."""
 
 import platform
-import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
-from pannier.devices import linux, nvidia
+from pannier.devices import linux, nvidia, windows
 
 _NAMES = {
     "cpu": "CPU",
@@ -31,7 +29,10 @@ class Gpu:
 def gpus() -> list[Gpu]:
     """The most capable kind first. No GPU context is made and no child started."""
     cards = Counter(nvidia.names())
-    vendors = _vendors()
+    if sys.platform == "win32":
+        vendors = windows.gpu_vendors()
+    else:
+        vendors = linux.gpu_vendors()
     named = " and ".join(f"the {name}" if count == 1 else f"{count} x {name}" for name, count in cards.items())
     candidates = [
         (bool(cards), Gpu(named, ("cuda", "vulkan"))),
@@ -63,21 +64,3 @@ def warnings(built: Collection[str], gpus: Sequence[Gpu], *, needs_rpc: bool, ow
         remedy = "Build it with -DGGML_RPC=ON" if own_build else "Run `pannier engine install`"
         return [f"The engine cannot use workers. {remedy}."]
     return []
-
-
-if sys.platform == "win32":
-    import winreg
-
-    def _vendors() -> set[int]:
-        """The PCI vendors of the display adapters that have a driver."""
-        found = set()
-        drivers = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
-        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, drivers) as adapters:
-            for index in range(winreg.QueryInfoKey(adapters)[0]):
-                with suppress(OSError), winreg.OpenKey(adapters, winreg.EnumKey(adapters, index)) as adapter:
-                    device_id = winreg.QueryValueEx(adapter, "MatchingDeviceId")[0]
-                    found |= {int(vendor, 16) for vendor in re.findall(r"ven_([0-9a-f]{4})", device_id.lower())}
-        return found
-
-else:
-    _vendors = linux.gpu_vendors

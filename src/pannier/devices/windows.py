@@ -1,11 +1,13 @@
-"""What only Windows can tell: its kinds of core, and the memory that is set aside for a GPU."""
+"""What only Windows can tell: its kinds of core, its GPUs, and the memory that is set aside for them."""
 
 import ctypes
 import platform
+import re
 import struct
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -51,10 +53,21 @@ if sys.platform == "win32":
 
     def dedicated_bytes(description: str) -> int:
         """The video memory of the adapter of this name, or 0 if its driver does not say."""
+        for name, size in _adapters("DriverDesc", "HardwareInformation.qwMemorySize"):
+            if name == description:
+                return int.from_bytes(size, "little") if isinstance(size, bytes) else int(size)
+        return 0
+
+    def gpu_vendors() -> set[int]:
+        """The PCI vendors of the display adapters that have a driver."""
+        device_ids = " ".join(device_id for (device_id,) in _adapters("MatchingDeviceId"))
+        return {int(vendor, 16) for vendor in re.findall(r"ven_([0-9a-f]{4})", device_ids.lower())}
+
+    def _adapters(*names: str) -> list[list[Any]]:
+        """These values, of each display adapter that has them all."""
+        found = []
         with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _DISPLAY_ADAPTERS) as adapters:
             for index in range(winreg.QueryInfoKey(adapters)[0]):
                 with suppress(OSError), winreg.OpenKey(adapters, winreg.EnumKey(adapters, index)) as adapter:
-                    if winreg.QueryValueEx(adapter, "DriverDesc")[0] == description:
-                        size = winreg.QueryValueEx(adapter, "HardwareInformation.qwMemorySize")[0]
-                        return int.from_bytes(size, "little") if isinstance(size, bytes) else int(size)
-        return 0
+                    found.append([winreg.QueryValueEx(adapter, name)[0] for name in names])
+        return found

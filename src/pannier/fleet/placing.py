@@ -20,7 +20,7 @@ _LARGEST_GUESSED_POOL = 4096
 class Placer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._machine = Machine(settings.workers, settings.ram_bytes)
+        self._machine = Machine(settings.workers, settings.ram_bytes, settings.integrated_gpus)
         self._open = lru_cache(32)(lambda name: MeasurementCache(settings.cache_dir / "plans" / name))
         self._gpu_free: dict[str, int] = {}  # by the latest probe, which callers' adjustments do not change
         self._gpu_free_before: dict[str, dict[str, int]] = {}  # when each model was last planned

@@ -1,24 +1,14 @@
 """ggml's devices, and the planner's ids for them."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
+from pannier.devices.readings import GpuReading
 from pannier.engine.llama.library import Pointer, ffi, lib, load_backends, text
 from pannier.errors import PannierError
 from pannier.planner.plan import HOST, is_cuda, worker_of
 
 _by_id: dict[str, Pointer] = {}
-
-
-class Properties(NamedTuple):
-    """What a device says of itself."""
-
-    name: str
-    description: str
-    free_bytes: int
-    total_bytes: int
-    integrated: bool
-    pci_address: str  # empty where the backend does not know it
 
 
 def cpu() -> Pointer:
@@ -40,12 +30,12 @@ def gpus() -> list[Pointer]:
     return [gpu for gpu in found if lib.ggml_backend_dev_type(gpu) == lib.GGML_BACKEND_DEVICE_TYPE_GPU] or found
 
 
-def properties(device: Pointer) -> Properties:
+def properties(device: Pointer) -> GpuReading:
     """On CUDA this makes a context."""
     lib.ggml_backend_dev_get_props(device, found := ffi.new("struct ggml_backend_dev_props *"))
     integrated = lib.ggml_backend_dev_type(device) == lib.GGML_BACKEND_DEVICE_TYPE_IGPU
     name = text(lib.ggml_backend_dev_name(device))
-    return Properties(name, text(found.description), *memory(device), integrated, text(found.device_id))
+    return GpuReading(name, text(found.description), *memory(device), integrated, text(found.device_id))
 
 
 def memory(device: Pointer) -> tuple[int, int]:
