@@ -13,6 +13,8 @@ PLACEMENT = Placement((("far:1/1", 2), ("GPU-a", 4), ("Vulkan0", 1)), projector_
         ("alloc_buffer: allocating 1195.28 MiB on device 1: cudaMalloc failed: out of memory", "GPU-b"),
         ("CUDA error: out of memory\n  current device: 0, in function evaluate at ggml-cuda.cu:3000", "GPU-a"),
         ("ggml_gallocr_reserve_n: failed to allocate Vulkan0 buffer of size 1024\n", "Vulkan0"),
+        ("  what():  vk::Device::allocateMemory: ErrorOutOfDeviceMemory\n", "Vulkan0"),
+        ("ggml_metal_synchronize: error: command buffer 0 failed with status 5\n", None),
         ("[alloc_buffer] endpoint: far:1, device: 1, size: 2.00 MiB -> failed\n", "far:1/1"),
         ("error loading model: unable to allocate CUDA_Host buffer\n", HOST),
         ("terminate called after throwing an instance of 'std::bad_alloc'", HOST),
@@ -22,6 +24,14 @@ PLACEMENT = Placement((("far:1/1", 2), ("GPU-a", 4), ("Vulkan0", 1)), projector_
 )
 def test_failure_is_charged_to_the_device_that_the_log_names(log, device_id):
     assert culprit(log, PLACEMENT) == device_id
+
+
+def test_vulkan_and_metal_failures_are_charged_to_a_device_of_their_own():
+    lost = "ggml_vulkan: device lost on Vulkan1\n  what():  vk::Queue::submit: ErrorDeviceLost\n"
+    refused = "error: command buffer 0 failed with status 5\nerror: Insufficient Memory (00000008)\n"
+
+    assert culprit(lost, Placement((("Vulkan0", 1), ("Vulkan1", 1)))) == "Vulkan1"
+    assert culprit(refused, Placement((("far:1", 1), ("MTL0", 1)))) == "MTL0"
 
 
 def test_cause_shows_no_path_of_the_server():
