@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from pannier.errors import PannierError, RunnerError
-from pannier.lifeline import OWN_GROUP
+from pannier.lifeline import OWN_GROUP, own_python
 
 _TICKS = 20  # a deadline is waited out in parts, so a pause of this process uses up only one of them
 
@@ -34,7 +34,8 @@ class Child:
 
     def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
-        command, pipe = [sys.executable, "-P", "-m", module], subprocess.PIPE
+        python, environment = own_python(os.environ if environment is None else environment)
+        command, pipe = [python, "-P", "-m", module], subprocess.PIPE
         self.process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment, **OWN_GROUP
         )

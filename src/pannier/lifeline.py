@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 # Arguments for `Popen` or asyncio. Ctrl+C then reaches only the parent, which decides when the child ends.
@@ -12,6 +13,16 @@ if sys.platform == "win32":
     OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 else:
     OWN_GROUP = {"start_new_session": True}
+
+
+def own_python(environment: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """The interpreter and the environment for a child that will be watched or killed.
+
+    In a virtual environment on Windows, `sys.executable` is a launcher that only waits for the real interpreter.
+    """
+    if sys.platform == "win32" and sys.prefix != sys.base_prefix:
+        return getattr(sys, "_base_executable", sys.executable), {**environment, "__PYVENV_LAUNCHER__": sys.executable}
+    return sys.executable, dict(environment)
 
 
 def take_input() -> int:

@@ -1,7 +1,6 @@
 """Real workers on loopback: devices that compute, and that really run out of memory."""
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -55,7 +54,7 @@ class Worker:
 
     def limit(self, data_bytes):
         """Limit all its data, whatever it holds already. With a few bytes, every further allocation fails."""
-        psutil.Process(self.process.pid).rlimit(resource.RLIMIT_DATA, (data_bytes, resource.RLIM_INFINITY))
+        psutil.Process(self.process.pid).rlimit(psutil.RLIMIT_DATA, (data_bytes, psutil.RLIM_INFINITY))
 
     def log(self):
         self._log.seek(0)

@@ -22,7 +22,8 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._head_deadline = self._drop_later()
         with suppress(AttributeError, OSError):  # Windows has no such option
-            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
+            option = getattr(socket, "TCP_NOTSENT_LOWAT")  # noqa: B009 (nor has its type stub)
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, option, PIECE_BYTES)
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:

@@ -13,12 +13,12 @@ from types import FrameType
 
 import uvicorn
 from prometheus_client import disable_created_metrics
-from uvicorn.loops.auto import auto_loop_factory
 
 from pannier import __version__
 from pannier.api.access import check_binding
 from pannier.api.app import application, running
 from pannier.api.connection import Connection
+from pannier.api.event_loop import new_loop
 from pannier.api.http import Backend
 from pannier.errors import PannierError
 from pannier.settings import Settings
@@ -39,7 +39,7 @@ def serve(settings: Settings, listener: socket.socket | None = None) -> None:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     listener = listener or _listen(settings)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited: a token must not wait for an ACK
-    with listener, asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+    with listener, asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(_serve(settings, listener))
 
 

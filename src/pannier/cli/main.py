@@ -1,13 +1,12 @@
 """The `pannier` command. A command's module is imported only when it runs, which keeps start-up short."""
 
 import importlib
-import io
 import sys
 
 import click
 
 from pannier import __version__
-from pannier.cli.display.terminal import note
+from pannier.cli.display.terminal import note, prepare_streams
 from pannier.errors import PannierError
 
 _COMMANDS = {
@@ -84,10 +83,10 @@ def show_help(command: str | None) -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    prepare_streams()
     try:
-        sys.exit(pannier(prog_name="pannier", standalone_mode=False))
+        # On Windows click would expand `*`, `~` and variables in every argument, a prompt included.
+        sys.exit(pannier(prog_name="pannier", standalone_mode=False, windows_expand_args=False))
     except click.ClickException as error:
         error.show()
     except click.Abort:

@@ -14,7 +14,7 @@ from pannier.address import Address
 from pannier.cli.client import Client
 from pannier.cli.first_use import prepare_engine, warn_of_unused_devices
 from pannier.errors import PannierError
-from pannier.lifeline import exit_when_input_closes
+from pannier.lifeline import OWN_GROUP, exit_when_input_closes
 from pannier.settings import Settings
 
 _GRACE_S = 5
@@ -36,14 +36,14 @@ def private_server(needs_engine: bool) -> Iterator[Client]:
     settings = Settings.from_env(environment)
     with (
         tempfile.TemporaryFile() as log,
-        # -P keeps files in the user's folder from being imported. A session of its own keeps Ctrl+C away.
+        # -P keeps files in the user's folder from being imported. A group of its own keeps Ctrl+C away.
         subprocess.Popen(
             [sys.executable, "-P", "-m", "pannier", "serve", "--private"],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if settings.debug else log,
-            start_new_session=True,
+            **OWN_GROUP,
         ) as child,
     ):
         try:

@@ -1,5 +1,7 @@
 """The environment of a process that runs llama.cpp."""
 
+import sys
+
 from pannier import llama_build
 from pannier.planner.plan import Placement
 
@@ -10,11 +12,12 @@ PROCESS_ENVIRONMENT = {
     # By default a thread spins for milliseconds on another that has lost its core, and a step takes 100 times as long.
     "GOMP_SPINCOUNT": "3000",
 }
+_NO_CARDS = "-1" if sys.platform == "win32" else ""  # Windows unsets a variable that is set to nothing
 
 
 def runner_environment(placement: Placement) -> dict[str, str]:
     """What to set before the first load. CUDA then sees only the placement's cards, and makes no context on others."""
     variables: dict[str, str] = {}
     if "cuda" in llama_build.backends():  # ROCm obeys the variable too, and must not be blinded by it
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(placement.cuda_ids)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(placement.cuda_ids) or _NO_CARDS
     return variables

@@ -13,6 +13,7 @@ import psutil
 
 from pannier.devices.environment import PROCESS_ENVIRONMENT
 from pannier.engine.ipc import protocol
+from pannier.lifeline import OWN_GROUP, own_python
 
 _LOG_TAIL_BYTES = 16 << 10
 _native_log = logging.getLogger("pannier.llama")
@@ -27,12 +28,10 @@ class RunnerProcess(asyncio.SubprocessProtocol):
 
     @classmethod
     async def start(cls) -> "RunnerProcess":
-        environment = {**PROCESS_ENVIRONMENT, **os.environ}
-        command = (sys.executable, "-P", "-m", "pannier.engine.programs.runner")
-        # In a session of its own, Ctrl+C reaches only the server, which lets the answers finish.
-        _, process = await asyncio.get_running_loop().subprocess_exec(
-            cls, *command, env=environment, start_new_session=True
-        )
+        python, environment = own_python({**PROCESS_ENVIRONMENT, **os.environ})
+        command = (python, "-P", "-m", "pannier.engine.programs.runner")
+        # In a group of its own, Ctrl+C reaches only the server, which lets the answers finish.
+        _, process = await asyncio.get_running_loop().subprocess_exec(cls, *command, env=environment, **OWN_GROUP)
         return process
 
     @property

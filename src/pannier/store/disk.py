@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,7 @@ _PASSING = {
     **dict.fromkeys((errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN), _CHECK_DISK),
 }
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_SET_SPARSE = 0x900C4  # Windows' FSCTL_SET_SPARSE
 _WINDOWS_INVALID_NAME = 123  # of a path with a colon in it
 
 
@@ -89,6 +91,23 @@ def require_space(folder: Path, needed_bytes: int) -> None:
             f"this needs {format_size(needed_bytes)} of disk but the model store has {format_size(free_bytes)} free; "
             + _MORE_ROOM
         )
+
+
+def resize_sparsely(path: Path, size: int) -> None:
+    """Make the file if need be, and give it this size without writing anything."""
+    with path.open("ab") as file:
+        if sys.platform == "win32":
+            import ctypes
+            import msvcrt
+
+            # `truncate` would write zeros up to the size, and so would the first write far into a plain file.
+            kernel, handle = ctypes.windll.kernel32, ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            kernel.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(ctypes.c_ulong()), None)
+            file.seek(size)
+            if not kernel.SetEndOfFile(handle):
+                raise ctypes.WinError()
+        else:
+            file.truncate(size)
 
 
 def publish(source: Path, target: Path) -> None:

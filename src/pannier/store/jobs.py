@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from pannier import errors
+from pannier.lifeline import OWN_GROUP
 from pannier.settings import Settings
 from pannier.store import disk
 from pannier.store.create.creating import Creation
@@ -85,7 +86,7 @@ async def _start() -> asyncio.subprocess.Process:
     try:
         return await asyncio.create_subprocess_exec(
             sys.executable, "-P", "-m", "pannier.store.job", stdin=pipe, stdout=pipe, limit=1 << 24,
-            start_new_session=True,  # Ctrl+C is for the server, which lets jobs finish while it drains
+            **OWN_GROUP,  # Ctrl+C is for the server, which lets jobs finish while it drains
         )  # fmt: skip
     except OSError as error:
         raise disk.failure("start a process for this job", error, "check Pannier's installation") from error

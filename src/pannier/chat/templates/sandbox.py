@@ -1,6 +1,7 @@
 """Jinja as chat templates expect it, in a sandbox that also answers to the budget of time and size."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, NoReturn
@@ -173,7 +174,7 @@ def _as_json(value: Any) -> list[Any] | None:
 
 def _strftime_now(pattern: str) -> str:
     budget.check_format(pattern, ())
-    return datetime.now().strftime(pattern)
+    return datetime.now().strftime(pattern.replace("%-", "%#") if sys.platform == "win32" else pattern)  # no padding
 
 
 def _refuse(reason: Any) -> NoReturn:

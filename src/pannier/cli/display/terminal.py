@@ -1,5 +1,6 @@
 """Writing to a terminal. Text from a model or a server never gets to control it."""
 
+import io
 import os
 import re
 import sys
@@ -11,6 +12,32 @@ from typing import TextIO
 _UNSAFE = "\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069"
 _UNSAFE_IN_TEXT = re.compile(f"[{_UNSAFE}]")
 _UNSAFE_IN_LINE = re.compile(f"[\t\n\u2028\u2029{_UNSAFE}]")
+
+
+def prepare_streams() -> None:
+    """Let any text be written, a line at a time."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+            if sys.platform == "win32":
+                stream.reconfigure(encoding="utf-8")  # a pipe would get the legacy code page
+                _enable_escapes(stream)
+
+
+if sys.platform == "win32":
+
+    def _enable_escapes(stream: TextIO) -> None:
+        """The classic console prints escape sequences as text unless it is asked to obey them."""
+        import ctypes
+        import msvcrt
+
+        kernel, handle, mode = (
+            ctypes.windll.kernel32,
+            ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno())),
+            ctypes.c_ulong(),
+        )
+        if kernel.GetConsoleMode(handle, ctypes.byref(mode)):
+            kernel.SetConsoleMode(handle, mode.value | 0x4)  # ENABLE_VIRTUAL_TERMINAL_PROCESSING
 
 
 def printable(text: str) -> str:

@@ -26,6 +26,7 @@ from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.engine.programs.preparing import UNKNOWN_SIZE, Preparations
 from pannier.engine.programs.rehearsal import rehearse, rehearse_embedding
 from pannier.errors import InvalidRequestError, PannierError
+from pannier.lifeline import take_input
 
 
 class RunnerLoop:
@@ -185,7 +186,7 @@ def _die(pipe: Pipe, error: BaseException) -> NoReturn:
 
 def main() -> NoReturn:
     # Whatever a library prints must not get into the messages.
-    pipe = Pipe(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
+    pipe = Pipe(os.fdopen(take_input(), "rb"), os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
     commands: queue.SimpleQueue[protocol.Command] = queue.SimpleQueue()
 

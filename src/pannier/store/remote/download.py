@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,8 +116,7 @@ def download(remote: Remote, folder: Path, report: Report) -> Path:
         parts = _saved_parts(remote, path)
         disk.require_space(folder, _left(parts))
         _save_parts(path, parts)
-        with path.open("ab") as file:
-            file.truncate(remote.size)
+        disk.resize_sparsely(path, remote.size)
         try:
             _fetch(remote, path, parts, report)
         except _NoRangesError:
@@ -180,4 +179,5 @@ def _saved_parts(remote: Remote, path: Path) -> list[_Part]:
 
 def _save_parts(path: Path, parts: list[_Part]) -> None:
     path.with_suffix(".new").write_bytes(msgspec.json.encode(parts))
-    path.with_suffix(".new").replace(path.with_suffix(".parts"))
+    with suppress(PermissionError):  # on Windows, while another pull reads the note
+        path.with_suffix(".new").replace(path.with_suffix(".parts"))
