@@ -1,5 +1,6 @@
 """The self-test, on this build and on copies of Pannier that misread it as they would misread another version."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -12,8 +13,9 @@ import pannier
 from pannier import llama_build
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
-from pannier.engine.llama import cpp
+from pannier.engine.llama import cpp, library
 from pannier.engine.llama.library import address, ffi
+from pannier.errors import RunnerError
 
 
 @pytest.fixture
@@ -75,9 +77,9 @@ def test_report_of_another_build_or_a_damaged_one_is_not_believed(build, current
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "lost"),
     [
-        ("private.h", "void *alloc_buffer_n, ", "void ", {Capability.STAND_INS}),
-        ("private.h", "int32_t order;", "int64_t order, other;", {Capability.GRAPH_HOOKS}),
-        ("private.h", "{ void (*free_buffer)", "{ void *first; void (*free_buffer)", {Capability.WORKER_LIMIT}),
+        ("ggml_private.h", "void *alloc_buffer_n, ", "void ", {Capability.STAND_INS}),
+        ("ggml_private.h", "int32_t order;", "int64_t order, other;", {Capability.GRAPH_HOOKS}),
+        ("ggml_private.h", "{ void (*free_buffer)", "{ void *first; void (*free_buffer)", {Capability.WORKER_LIMIT}),
         ("cpp.py", "MapLayout(6, 2, (2, 3))", "MapLayout(6, 5, (2, 3))", {"memory breakdown", "projector usage"}),
     ],
     ids=["buffer type", "graph", "buffer", "a map that crashes its reader"],
@@ -94,8 +96,8 @@ def test_private_layout_that_differs_costs_only_its_capability(build, misreading
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "cause"),
     [
-        ("public.h", "int32_t n_threads, ", "int32_t old, n_threads, ", "other fields in llama_context_params"),
-        ("public.h", "size_t llama_max_devices(void);", "void llama_newer(void);", "has no llama_newer"),
+        ("llama_public.h", "int32_t n_threads, ", "int32_t old, n_threads, ", "other fields in llama_context_params"),
+        ("llama_public.h", "size_t llama_max_devices(void);", "void llama_newer(void);", "has no llama_newer"),
         ("batch.py", "at[0] = position", "at[0] = 2 * position", "logits are wrong|failed to run"),
     ],
     ids=["struct", "function", "results"],
@@ -107,6 +109,28 @@ def test_build_whose_public_interface_differs_is_refused(build, misreading, name
         capabilities.self_test(build)
 
     assert not (build / capabilities.REPORT_NAME).exists()
+
+
+def test_full_disk_is_not_remembered_as_a_fault_of_the_build(build, misreading):
+    misreading("self_test/toys.py", "        width = _VISION_WIDTH\n", "        raise OSError(28, 'no space')\n")
+
+    with pytest.raises(RunnerError, match="temporary space"):
+        capabilities.self_test(build)
+
+    assert not (build / capabilities.REPORT_NAME).exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a RUNPATH is Linux's")
+def test_library_whose_runpath_names_the_current_folder_takes_nothing_from_it(build, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for output, *flags in ["libhere.so"], [build / "libneedy.so", "-L.", "-Wl,--no-as-needed,-rpath,/none:", "-lhere"]:
+        subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", output, *flags], check=True)
+
+    with pytest.raises(RunnerError, match=r"libneedy\.so cannot be loaded .*libhere"):
+        library._handle(build / "libneedy.so")
+
+    assert Path.cwd() == tmp_path
+    assert ctypes.CDLL(str(build / "libneedy.so"))  # as any other program would load it
 
 
 def test_build_without_a_cpu_backend_loads_none_from_the_current_folder(build, tmp_path):

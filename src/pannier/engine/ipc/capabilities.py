@@ -22,6 +22,7 @@ from pannier.settings import Settings
 DEADLINE_S = 120  # for one check; they take milliseconds, but the first also loads the GPU's libraries
 REPORT_NAME = "pannier-self-test.json"
 BASICS, ESTIMATES = "basics", "estimates"  # the checks that are not capabilities
+NO_ROOM = 75  # the exit status of a child that had too little disk or memory to do its check
 
 _KILLED = -9
 _DECLARATIONS = Path(__file__).parents[1] / "llama"
@@ -130,8 +131,10 @@ class _Examiner:
         except RunnerError as error:
             failure = str(error)
         except ChildFailedError as error:
-            if error.late or error.status == _KILLED:  # says more of the machine than of the build
-                raise RunnerError("the self-test of llama.cpp was killed or took too long; try again") from None
+            if error.late or error.status in (_KILLED, NO_ROOM):  # says more of the machine than of the build
+                raise RunnerError(
+                    "the self-test of llama.cpp ran out of time, memory or temporary space; free some and try again"
+                ) from None
             failure = f"it crashed with status {error.status}: {cause(error.last_words)}"
         self.close()
         return failure

@@ -1,4 +1,4 @@
-"""cffi's form of the two headers. Parsing them is slow, so the result is kept with Python's bytecode."""
+"""cffi's form of the headers beside this file. Parsing them is slow, so the result is kept with Python's bytecode."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ import _cffi_backend
 
 from pannier.engine import remembering
 
-HEADERS = [Path(__file__).with_name(name) for name in ("public.h", "private.h")]
+HEADERS = [Path(__file__).with_name(name) for name in ("ggml_public.h", "llama_public.h", "ggml_private.h")]
 # Room for what a C++ function returns: a std::map, what follows it, and whatever a later version appends.
 _CPP_RESULT = "struct cpp_result { size_t words[32]; };"
 

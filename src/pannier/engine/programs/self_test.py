@@ -1,12 +1,13 @@
 """The child that checks a build of llama.cpp. A check that fails raises, or crashes this process."""
 
+import sys
 from pathlib import Path
 
 import msgspec
 
 from pannier import child
 from pannier.engine.ipc import capabilities
-from pannier.engine.ipc.capabilities import BASICS, ESTIMATES, Capability, Report
+from pannier.engine.ipc.capabilities import BASICS, ESTIMATES, NO_ROOM, Capability, Report
 from pannier.engine.llama.self_test import basics, private
 from pannier.engine.llama.self_test.toys import Toys
 from pannier.errors import RunnerError
@@ -28,6 +29,8 @@ def answer(line: bytes) -> Report:
     capabilities.assume(Report("", "", {each: "" for each in Capability if each != check}))
     try:
         _CHECKS[check](Toys(Path(folder)))
+    except (OSError, MemoryError):
+        sys.exit(NO_ROOM)
     except (ValueError, TypeError, IndexError, OverflowError, RuntimeError) as error:  # what misread memory leads to
         raise RunnerError(str(error)) from error
     return Report(basics.version(), capabilities.current_key())

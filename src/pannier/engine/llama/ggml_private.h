@@ -1,6 +1,6 @@
 /* Layouts from ggml's private headers, which any version may change. Each belongs to a capability, and is touched only
- * in a build whose self-test has proven that capability. The liberties are those of public.h, and one more: a struct
- * whose last field is `rest` is only the beginning of the real one.
+ * in a build whose self-test has proven that capability. The liberties are those of ggml_public.h, and one more:
+ * a struct whose last field is `rest` is only the beginning of the real one.
  */
 
 /* Graph hooks */
