@@ -67,7 +67,7 @@ def search(state: State) -> Iterator[Effect]:
         if claim.due <= state.now and (claim.wanted_tokens or (may_load and not state.models[claim.key].runner))
     ]
     if due:  # the first in line must have said what it needs, before another can know what is left
-        claim = min(due, key=lambda claim: (claim is not head or claim.room is not None, claim.due))
+        claim = min(due, key=lambda claim: (claim.room is not None or claim is not head, claim.due))
         claim.due = math.inf
         state.search = claim, _question(state, claim, head)
         yield effects.Search(state.search[1])
