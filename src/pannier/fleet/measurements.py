@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from pannier import __version__, llama_build
+from pannier.engine import remembering
 from pannier.planner.plan import Files
 
 MOST_ENTRIES = 1024
@@ -29,32 +30,29 @@ class MeasurementCache:
         self._path = path
         self._lock = threading.Lock()
         self._changed = False
-        self._notes: dict[str, bytes] = {}
+        self._entries: dict[str, bytes] = {}
         with suppress(OSError, ValueError):
             checksum, _, body = path.read_bytes().partition(b"\n")
             if checksum == _checksum(body):
-                self._notes = msgspec.msgpack.decode(body, type=dict[str, bytes])
+                self._entries = msgspec.msgpack.decode(body, type=dict[str, bytes])
 
     def get(self, key: str) -> bytes | None:
-        return self._notes.get(key)
+        return self._entries.get(key)
 
     def put(self, key: str, value: bytes) -> None:
         with self._lock:
-            self._notes[key] = value
+            self._entries[key] = value
             self._changed = True
-            if len(self._notes) > MOST_ENTRIES:
-                del self._notes[next(iter(self._notes))]
+            if len(self._entries) > MOST_ENTRIES:
+                del self._entries[next(iter(self._entries))]
 
     def save(self) -> None:
         with self._lock, suppress(OSError):
             if not self._changed:
                 return
             self._changed = False
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            body = msgspec.msgpack.encode(self._notes)
-            partial = self._path.with_suffix(f".{os.getpid()}")
-            partial.write_bytes(_checksum(body) + b"\n" + body)
-            partial.replace(self._path)
+            body = msgspec.msgpack.encode(self._entries)
+            remembering.save(self._path, _checksum(body) + b"\n" + body)
             for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[:-MOST_MODELS]:
                 old.unlink()
 

@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pannier.engine.generate.ranking import Logits
 from pannier.engine.llama import graphs, loading
 from pannier.engine.llama.attention import Attention
 from pannier.engine.llama.batch import Batch, Run
@@ -91,11 +90,11 @@ class Context:
         self.threads = count
         lib.llama_set_n_threads(self.pointer, count, count)
 
-    def decode(self, chunks: list[Chunk]) -> Logits:
+    def decode(self, chunks: list[Chunk]) -> NDArray[np.float32]:
         """Run a batch of prefills and decodes. The rows, in the chunks' order, are llama.cpp's own until the next."""
         return self.logits([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
 
-    def logits(self, runs: list[Run]) -> Logits:
+    def logits(self, runs: list[Run]) -> NDArray[np.float32]:
         self._process(runs)
         shape = self._batch.outputs, self.model.vocabulary_size
         if not shape[0]:
