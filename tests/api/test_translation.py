@@ -163,10 +163,8 @@ def calling(arguments):
     [
         (GenerateBody, {"keep_alive": "300"}, "keep_alive"),
         (GenerateBody, {"format": "yaml"}, "format"),
-        (GenerateBody, {"think": "hard"}, "think"),
         (GenerateBody, {"images": ["/etc/hostname.png"]}, "base64"),
         (GenerateBody, {"logit_bias": {"cat": 1}}, "logit_bias"),
-        (OllamaChat, {"messages": [{"role": "narrator"}]}, "unknown role 'narrator'"),
         (OpenAiChat, {}, "messages is empty"),
         (OpenAiChat, user({"type": "image_url", "image_url": "http://127.0.0.1/a.png"}), "does not fetch"),
         (OpenAiChat, user({"type": "input_audio"}), "input_audio"),
@@ -175,7 +173,6 @@ def calling(arguments):
         (OpenAiChat, {"messages": HELLO, "functions": [FUNCTION]}, "functions"),
         (OpenAiChat, {"messages": HELLO, "modalities": ["audio"]}, "modalities"),
         (OpenAiChat, {"messages": HELLO, "web_search_options": {}}, "web_search_options"),
-        (OpenAiChat, {"messages": HELLO, "chat_template_kwargs": {"persona": "x"}}, "persona"),
         (OpenAiChat, {"messages": HELLO, "response_format": {"type": "json_schema"}}, "no schema"),
         (OpenAiChat, {"messages": HELLO, "n": 129}, r"\$\.n"),
         (CompletionBody, {"prompt": "a", "echo": True}, "echo"),

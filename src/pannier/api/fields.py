@@ -17,29 +17,13 @@ Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 Positive = Annotated[int, Meta(ge=1, le=INT32_MAX)]
 KeepAlive = float | str | None
 Bias = dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Annotated[float, Meta(ge=-100, le=100)]]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
+Effort = Annotated[str, Meta(max_length=64)]
 Part = str | bytes  # text, or an image file
 
 ANY_OBJECT = {"type": "object"}
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
-_LEVELS: dict[Effort | None, bool | ThinkLevel | None] = {
-    None: None,
-    "none": False,
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "max",
-    "max": "max",
-    "ultra": "max",
-}
+_ROLES = {"": "user", "developer": "system", "function": "tool"}
+_SWITCHES = {"none": False, "off": False, "false": False, "on": True, "true": True}
 _FOREVER_S = 100 * 365 * 86400
 
 
@@ -87,13 +71,22 @@ def refuse(**fields: object) -> None:
 
 
 def role(name: str) -> Role:
-    if name.lower() not in _ROLES:
-        raise InvalidRequestError(f"unknown role {name[:40]!r}; the roles are {', '.join(_ROLES)}")
-    return _ROLES[name.lower()]
+    name = name.lower()
+    return _ROLES.get(name, name)
 
 
-def think(effort: Effort | None) -> bool | ThinkLevel | None:
-    return _LEVELS[effort]
+def think(*ways_to_say: bool | Effort | None) -> bool | ThinkLevel | None:
+    """The first that is set. Which levels exist is for the model's template to say."""
+    said = next((way for way in ways_to_say if way not in (None, "")), None)
+    return _SWITCHES.get(said.lower(), said.lower()) if isinstance(said, str) else said
+
+
+def thinking_in(variables: dict[str, Any]) -> bool | Effort | None:
+    """What a template's variables say about thinking, which the parser of the answer must know too."""
+    switch, level = variables.get("enable_thinking", variables.get("thinking")), variables.get("reasoning_effort")
+    if switch is not False and isinstance(level, str):
+        return level
+    return switch if isinstance(switch, bool) else None
 
 
 def keep_alive_s(value: KeepAlive) -> float | None:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, cast, get_args
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from pannier.chat import budget
 from pannier.chat.images import placeholder
-from pannier.chat.request import Completion, Message, Role, Tool, ToolCall
+from pannier.chat.request import Completion, Message, Tool, ToolCall
 from pannier.errors import InvalidRequestError
 from pannier.store.model import StoredModel
 
@@ -88,10 +88,8 @@ def _stored(model: StoredModel) -> list[Message]:
 
 def _from_stored(message: _StoredMessage) -> Message:
     role = message.role.lower()
-    if role not in get_args(Role):
-        raise InvalidRequestError(f'the model has a message with the role "{role:.40}"; create the model again')
     calls = tuple(ToolCall(call.function.name, call.function.arguments) for call in message.tool_calls or ())
-    return Message(cast(Role, role), message.content, message.thinking, message.images or (), calls, message.tool_name)
+    return Message(role, message.content, message.thinking, message.images or (), calls, message.tool_name)
 
 
 def _with_call_ids(messages: Sequence[Message]) -> list[Message]:

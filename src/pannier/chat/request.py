@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Role = Literal["system", "user", "assistant", "tool"]
-ThinkLevel = Literal["low", "medium", "high", "max"]
+Role = str  # "system", "user", "assistant", "tool", or one that only some templates read; in lower case
+ThinkLevel = str  # as the client said it, in lower case: "minimal", "low", "medium", "high", "xhigh", "max" or another
 Reason = Literal["stop", "length", "load", "unload"]
 
 
@@ -60,6 +60,7 @@ class Request(Struct, frozen=True):
     schema: dict[str, Any] | None = None
     think: bool | ThinkLevel | None = None
     thinking_budget: int | None = None
+    template_variables: dict[str, Any] = {}  # for a Jinja template
     truncate: bool = True
     shift: bool = False
     top_logprobs: int | None = None  # None reports no logprobs

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from pannier.api import fields
 from pannier.api.answers import Events, ask, whole
 from pannier.api.http import Stream, backend, exchange, json_reply, line, read
-from pannier.chat.request import Completion, Delta, Done, Message, Request, ThinkLevel, ToolCall
+from pannier.chat.request import Completion, Delta, Done, Message, Request, ToolCall
 from pannier.errors import InvalidRequestError
 
 
@@ -22,7 +22,8 @@ class _Shared(Struct):
     stream: bool = True
     options: dict[str, Any] = {}
     format: str | dict[str, Any] = ""
-    think: bool | ThinkLevel | None = None
+    think: bool | fields.Effort | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     thinking_budget: fields.Count | None = None
     keep_alive: fields.KeepAlive = None
     truncate: bool = True
@@ -39,7 +40,8 @@ class _Shared(Struct):
             self.options,
             fields.keep_alive_s(self.keep_alive),
             schema=self._schema(),
-            think=self.think,
+            think=fields.think(self.think, fields.thinking_in(self.chat_template_kwargs)),
+            template_variables=self.chat_template_kwargs,
             thinking_budget=self.thinking_budget,
             truncate=self.truncate,
             shift=self.shift,

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from pannier.api import fields
 from pannier.api.http import encode, read
 from pannier.api.openai import choices, shared
-from pannier.chat.request import Delta, Done, Message, Request, ThinkLevel, ToolCall
+from pannier.chat.request import Delta, Done, Message, Request, ToolCall
 from pannier.errors import InvalidRequestError
 
 
@@ -51,10 +51,6 @@ class _Message(Struct):
         )
 
 
-class _TemplateArguments(Struct, forbid_unknown_fields=True):
-    enable_thinking: bool | None = None
-
-
 class ChatBody(choices.Choosing):
     messages: tuple[_Message, ...] = ()
     max_completion_tokens: fields.Positive | None = None
@@ -66,9 +62,9 @@ class ChatBody(choices.Choosing):
     top_logprobs: int = 0
     reasoning: shared.Reasoning = field(default_factory=shared.Reasoning)
     reasoning_effort: fields.Effort | None = None
-    think: bool | ThinkLevel | None = None
+    think: bool | fields.Effort | None = None
     thinking_budget: fields.Count | None = None
-    chat_template_kwargs: _TemplateArguments = field(default_factory=_TemplateArguments)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     modalities: tuple[str, ...] = ()
     verbosity: str = "medium"
     audio: Any = None
@@ -77,16 +73,16 @@ class ChatBody(choices.Choosing):
 
     def request(self) -> Request:
         self._check()
-        level = fields.think(self.reasoning.effort or self.reasoning_effort)
         strict = any(each.function.strict for each in self.tools)
-        ways_to_say = (level, self.think, self.chat_template_kwargs.enable_thinking)
+        ways_to_say = (self.reasoning.effort, self.reasoning_effort, self.think)
         return self._request(
             fields.conversation(each.message() for each in self.messages),
             self.max_completion_tokens or self.max_tokens,
             tools=tuple(each.tool() for each in self.tools),
             tool_choice=fields.tool_choice(self.tool_choice, parallel=self.parallel_tool_calls, strict=strict),
             schema=self.response_format.constraint(),
-            think=next((way for way in ways_to_say if way is not None), None),
+            think=fields.think(*ways_to_say, fields.thinking_in(self.chat_template_kwargs)),
+            template_variables=self.chat_template_kwargs,
             thinking_budget=self.thinking_budget,
             top_logprobs=fields.top_logprobs(self.logprobs, self.top_logprobs),
             truncate=False,
