@@ -101,7 +101,7 @@ def test_systemd_finds_a_program_whose_path_looks_like_its_own_syntax(tmp_path):
     assert done.returncode == 0 and "pannier" not in done.stderr, done.stderr
 
 
-def test_launch_agent_replaces_the_loaded_one_and_is_gone_if_launchd_refuses_it(tmp_path, monkeypatch):
+def test_launch_agent_replaces_the_loaded_one_and_is_not_kept_if_launchd_refuses_it(tmp_path, monkeypatch):
     script = '#!/bin/sh\necho "$1" >>"$HOME/calls"; [ "$1" != print ] && [ ! -e "$HOME/refuse" ]'
     monkeypatch.setenv("PATH", tool(tmp_path, "launchctl", script))
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -114,6 +114,7 @@ def test_launch_agent_replaces_the_loaded_one_and_is_gone_if_launchd_refuses_it(
     assert agent["ProgramArguments"][-3:] == ["service", "run", str(settings)] and agent["Label"] == path.stem
     assert (tmp_path / "calls").read_text().split() == ["bootout", "print", "enable", "bootstrap"]
 
+    manager.uninstall()
     (tmp_path / "refuse").touch()
     with pytest.raises(PannierError, match="own screen"):
         manager.install(settings)

@@ -36,7 +36,10 @@ def test_values_come_back_exactly_from_a_file_that_only_the_user_can_read(tmp_pa
     variables, path = {"PANNIER_API_KEYS": "$a%b\"c'\\", "OLLAMA_MODELS": "/caf\xe9\n\udcff"}, tmp_path / "service.json"
     path.touch(0o666)
 
-    saved.save(variables, path)
+    with saved.saving(variables, path):
+        assert saved.load(path) == variables
+    with pytest.raises(PannierError), saved.saving({}, path):
+        raise PannierError("the manager refuses")
 
     assert saved.load(path) == variables
     assert path.stat().st_mode & 0o077 == 0 and list(tmp_path.iterdir()) == [path]

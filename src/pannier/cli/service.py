@@ -54,12 +54,8 @@ def install() -> None:
             "stop that server, or choose another port with OLLAMA_HOST"
         )
     warn_of_unused_devices(settings)
-    saved.save(variables, path)
-    try:
+    with saved.saving(variables, path):
         manager.install(path)
-    finally:
-        if not manager.is_installed():
-            path.unlink()
     if dropped := sorted(earlier.keys() - variables.keys()):
         note(f"Warning: this shell does not set {', '.join(dropped)}, so the service no longer does.")
     _wait_for(address, manager)

@@ -7,8 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from pannier.errors import PannierError
-from pannier.service.manager import control, service_command
+from pannier.service.manager import control, service_command, written
 
 assert sys.platform != "win32"
 
@@ -42,17 +41,11 @@ class Launchd:
 
     def install(self, settings_file: Path) -> None:
         self._unload()
-        for path in (Path(self.log), self._agent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        self._agent.write_bytes(agent(service_command("run", str(settings_file)), self.log))
-        self._agent.chmod(0o644)  # launchd refuses an agent that others may write
-        control("launchctl", "enable", self._target)
-        try:
+        Path(self.log).parent.mkdir(parents=True, exist_ok=True)
+        with written(self._agent, agent(service_command("run", str(settings_file)), self.log)):
+            control("launchctl", "enable", self._target)
             remedy = "log in at the Mac's own screen as this user, without sudo, and try again"
             control("launchctl", "bootstrap", self._domain, str(self._agent), remedy=remedy)
-        except PannierError:
-            self._agent.unlink()
-            raise
 
     def uninstall(self) -> None:
         self._unload()

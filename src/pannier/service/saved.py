@@ -5,14 +5,15 @@ and which would each read `$`, `%` and quotes in their own way.
 """
 
 import json
-import tempfile
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import msgspec
 import platformdirs
 
 from pannier.errors import PannierError
+from pannier.service.manager import written
 from pannier.settings import ClientSettings, EngineSettings, Settings
 from pannier.variables import unquoted
 
@@ -54,12 +55,9 @@ def _absolute(value: str, cwd: Path) -> str:
     return text if not text or text.startswith("~") else str(cwd / text)
 
 
-def save(variables: Mapping[str, str], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A temporary file is private from its first byte, and the rename leaves no half of one.
-    with tempfile.NamedTemporaryFile("w", encoding="ascii", dir=path.parent, delete=False) as file:
-        json.dump(variables, file, indent=2)
-    Path(file.name).replace(path)
+def saving(variables: Mapping[str, str], path: Path) -> AbstractContextManager[None]:
+    """Save them, unless the block fails."""
+    return written(path, json.dumps(variables, indent=2).encode())
 
 
 def load(path: Path) -> dict[str, str]:

@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pannier.errors import PannierError
 from pannier.service import saved
-from pannier.service.manager import control, service_command
+from pannier.service.manager import control, service_command, written
 
 _NAME = "pannier.service"
 _REMEDY = "log in as this user on a system with systemd, or run `pannier serve` yourself"
@@ -55,12 +54,8 @@ class Systemd:
         self._unit = saved.folder() / _NAME
 
     def install(self, settings_file: Path) -> None:
-        self._unit.write_text(unit(service_command("run", str(settings_file))))
-        try:
+        with written(self._unit, unit(service_command("run", str(settings_file))).encode()):
             control("systemctl", "--user", "enable", str(self._unit), remedy=_REMEDY)
-        except PannierError:
-            self._unit.unlink()
-            raise
         control("systemctl", "--user", "reset-failed", _NAME)
         control("systemctl", "--user", "restart", _NAME, remedy=f"see `{self.log}`")
 
