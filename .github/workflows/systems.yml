@@ -48,6 +48,8 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install . pytest pytest-timeout
       - run: pannier engine install && pannier doctor
+        env:
+          GITHUB_TOKEN: ${{ github.token }} # runners share their addresses' rate limit
       - run: python -m pytest packaging/smoke --service
 
   image:

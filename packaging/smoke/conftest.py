@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import tiny
+from tests.support.registry import Registry
 from tests.support.server import Server
 
 
@@ -30,6 +31,12 @@ def server(folder, weights):
         running.add("m", weights)
         yield running
         assert "Traceback" not in running.log(), running.log()
+
+
+@pytest.fixture
+def registry():
+    with Registry() as running:
+        yield running
 
 
 @pytest.fixture

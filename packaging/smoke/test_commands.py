@@ -3,18 +3,17 @@
 import json
 
 from tests.support import tiny
-from tests.support.registry import Registry
 from tests.support.server import Server, scratch_environment, wait_until
 from tests.support.streams import generate, loaded
 from tests.support.workers import Worker
 
 
-def test_pull_run_and_remove_while_loaded(server, pannier, weights):
-    with Registry() as registry:
-        name = registry.add("library/tiny:latest", model=weights.read_bytes(), params=b'{"num_predict": 20}')
-        server.http.request("DELETE", "/api/delete", json={"model": "m"}).raise_for_status()
-        registry.faults = ["cut"]
-        pannier(server.env, "pull", "--insecure", name)
+def test_pull_run_and_remove_while_loaded(server, registry, pannier, weights):
+    name = registry.add("library/tiny:latest", model=weights.read_bytes(), params=b'{"num_predict": 20}')
+    server.http.request("DELETE", "/api/delete", json={"model": "m"}).raise_for_status()
+    registry.faults = ["cut"]
+
+    pannier(server.env, "pull", "--insecure", name)
 
     assert name in pannier(server.env, "list")
     assert len(pannier(server.env, "run", name, "Hello").rstrip("\n")) == 20
@@ -40,8 +39,6 @@ def test_create_quantise_and_run_with_no_server(folder, pannier, weights):
 def test_model_can_be_made_again_from_the_file_that_it_is_running_from(server, weights):
     generate(server, "m").raise_for_status()
 
-    with weights.open("rb") as file:
-        server.http.post(f"/api/blobs/{server.upload(weights)}", content=file).raise_for_status()
     server.add("m", weights, system="Another.")
 
     generate(server, "m").raise_for_status()

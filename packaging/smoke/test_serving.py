@@ -119,10 +119,15 @@ def test_port_stays_open_after_clients_that_leave_at_once(server):
     httpx.get(server.url, trust_env=False).raise_for_status()
 
 
-def test_no_child_outlives_a_killed_server(server):
+def test_no_child_outlives_a_killed_server(server, registry):
+    registry.faults = ["stall"]
+    pull = {"model": registry.add("library/slow:latest", model=bytes(10_000)), "insecure": True}
+    pulling = server.http.send(server.http.build_request("POST", "/api/pull", json=pull), stream=True)
+    assert registry.stalled.wait(60)
     running(server)
     everyone = [psutil.Process(server.process.pid), *psutil.Process(server.process.pid).children(recursive=True)]
 
     psutil.Process(loaded(server)["m"]["pid"]).parent().kill()
 
     wait_until(lambda: all(map(has_ended, everyone)), "the children to end", 10)
+    pulling.close()
