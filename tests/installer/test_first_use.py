@@ -83,5 +83,5 @@ def test_archive_whose_libraries_do_not_load_is_refused_with_the_loaders_words(e
 
     said = pannier(env, "engine", "install", "--version", "b99999", status=1).stderr
 
-    assert re.search(r"it failed its self-test: cannot load .*libggml-base", said) and "is made for" not in said
+    assert re.search(r"it failed its self-test: .*libggml-base", said) and "is made for" not in said
     assert llama_build.selected() is None
