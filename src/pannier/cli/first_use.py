@@ -45,8 +45,8 @@ def unused_device_warnings(*, needs_rpc: bool) -> list[str]:
     return support.warnings(llama_build.backends(), support.gpus(), needs_rpc=needs_rpc, own_build=own_build)
 
 
-def warn_of_unused_devices(settings: Settings) -> None:
-    """Before a server starts. Only an engine can tell what it will not use, so this prepares one."""
+def prepare_server(settings: Settings) -> None:
+    """Prepare an engine, and warn of the devices that it will not use."""
     prepare_engine()
     for warning in unused_device_warnings(needs_rpc=bool(settings.workers)):
         note(f"Warning: {warning}")

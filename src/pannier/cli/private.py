@@ -12,7 +12,7 @@ from typing import IO
 
 from pannier.address import Address
 from pannier.cli.client import Client
-from pannier.cli.first_use import prepare_engine, warn_of_unused_devices
+from pannier.cli.first_use import prepare_engine, prepare_server
 from pannier.errors import PannierError
 from pannier.lifeline import OWN_GROUP, exit_when_input_closes
 from pannier.settings import Settings
@@ -48,7 +48,7 @@ def private_server(needs_engine: bool) -> Iterator[Client]:
     ):
         try:
             if needs_engine:  # here, since nobody reads the child's log
-                warn_of_unused_devices(settings)
+                prepare_server(settings)
             yield _when_ready(child, key, log)
         finally:
             child.terminate()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import click
 
 from pannier.cli.command import Command
-from pannier.cli.first_use import warn_of_unused_devices
+from pannier.cli.first_use import prepare_server
 from pannier.settings import EngineSettings, Settings
 from pannier.variables import Variable
 
@@ -27,5 +27,5 @@ def serve(private: bool) -> None:
 
         server.serve(settings, listen_for_parent())
     else:
-        warn_of_unused_devices(settings)
+        prepare_server(settings)
         server.serve(settings)

@@ -12,7 +12,7 @@ import click
 
 from pannier.address import Address
 from pannier.cli.display.terminal import note, table
-from pannier.cli.first_use import warn_of_unused_devices
+from pannier.cli.first_use import prepare_server
 from pannier.cli.serve import serve
 from pannier.errors import PannierError
 from pannier.lifeline import exit_when_input_closes
@@ -53,7 +53,7 @@ def install() -> None:
             f"port {address.port} is already in use, perhaps by Ollama or `pannier serve`; "
             "stop that server, or choose another port with OLLAMA_HOST"
         )
-    warn_of_unused_devices(settings)
+    prepare_server(settings)
     with saved.saving(variables, path):
         manager.install(path)
     if dropped := sorted(earlier.keys() - variables.keys()):

@@ -1,7 +1,6 @@
 """Whether a new engine works on this machine. It is loaded only in children, which it may crash."""
 
 import os
-import re
 from contextlib import closing
 from pathlib import Path
 
@@ -18,9 +17,7 @@ def self_test(libraries: Path) -> list[str]:
     try:
         return capabilities.self_test(libraries).warnings()
     except capabilities.UnfitBuildError as error:
-        # The rest of that message is for an engine in use: it tells the user to install one.
-        cause = re.search(r"self-test \((.*)\); ", str(error), re.DOTALL)
-        raise PannierError(f"it failed its self-test: {cause[1] if cause else error}") from None
+        raise PannierError(f"it failed its self-test: {error.failure}") from None
 
 
 def finds_gpu(libraries: Path) -> bool:

@@ -66,6 +66,14 @@ class Report(msgspec.Struct, frozen=True):
 class UnfitBuildError(RunnerError):
     """The build cannot run models correctly at all."""
 
+    def __init__(self, folder: Path, failure: str) -> None:
+        self.failure = failure.partition("; run `")[0]
+        super().__init__(
+            f"the llama.cpp in {folder} failed its self-test ({self.failure}); "
+            f"Pannier {__version__} is made for {llama_build.pin().tag}: "
+            "run `pannier engine install` without PANNIER_ENGINE, or update Pannier"
+        )
+
 
 _current: Report | None = None
 
@@ -101,11 +109,11 @@ def self_test(folder: Path) -> Report:
         closing(_Examiner(folder, scratch)) as examiner,
     ):
         if failure := examiner.failure(BASICS):
-            raise _unfit(folder, failure)
+            raise UnfitBuildError(folder, failure)
         report = msgspec.json.decode(examiner.last_answer, type=Report)
         missing = {each: failure for each in Capability if (failure := examiner.failure(each))}
         if Capability.MEMORY_BREAKDOWN in missing and (failure := examiner.failure(ESTIMATES)):
-            raise _unfit(folder, failure)
+            raise UnfitBuildError(folder, failure)
     report = msgspec.structs.replace(report, missing=missing)
     for path in _report_paths(libraries["llama"].parent, report.key):
         if remembering.save(path, msgspec.json.encode(report)):
@@ -158,11 +166,3 @@ def _report_paths(beside: Path, key: str) -> Iterator[Path]:
     """Beside the libraries a report moves with them and serves every user. The cache is for a read-only build."""
     yield beside / REPORT_NAME
     yield Settings.from_env().cache_dir / "self-tests" / f"{key}.json"
-
-
-def _unfit(folder: Path, failure: str) -> UnfitBuildError:
-    return UnfitBuildError(
-        f"the llama.cpp in {folder} failed its self-test ({failure.partition('; run `')[0]}); "
-        f"Pannier {__version__} is made for {llama_build.pin().tag}: "
-        "run `pannier engine install` without PANNIER_ENGINE, or update Pannier"
-    )
