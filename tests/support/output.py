@@ -69,6 +69,7 @@ CALLS = {
     "apriel": f"<tool_calls>[{_ENVELOPE}]</tool_calls>",
     "cohere": f'<|START_ACTION|>[{{"tool_name": "weather", "parameters": {_JSON}}}]<|END_ACTION|>',
     "lfm2": '<|tool_call_start|>[weather(city="Oslo", days=3)]<|tool_call_end|>',
+    "smollm2": f"<tool_call>[{_ENVELOPE}]</tool_call>",
     "hermes": f"<tool_call>\n{_ENVELOPE}\n</tool_call>",
     "functionary": f"<function=weather>{_JSON}</function>",
     "llama-4": '[weather(city="Oslo", days=3)]',

@@ -42,6 +42,7 @@ def abilities(model: StoredModel, prefer_go: bool | None) -> Abilities:
     if pooling != _POOLING_NONE or not header.of_architecture("attention.causal", True):
         return Abilities(frozenset({"embedding"}), None, None, header.architecture, pooling == _POOLING_RANK)
     plain = str(header.metadata.get("tokenizer.chat_template", ""))
+    plain = choosing.with_trained_tools(plain, header.of_architecture("embedding_length"))
     for_tools = str(header.metadata.get("tokenizer.chat_template.tool_use", plain))
     source, with_tools = (choosing.choose(model, prefer_go, text) for text in (plain, for_tools))
     found = {"completion", *(choosing.abilities(with_tools) if with_tools else ())}

@@ -165,6 +165,7 @@ FAMILIES = {
         framing=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
     ),
     "lfm2": Family(("<|tool_call_start|>",), Calls(("<|tool_call_start|>", PythonList(), Maybe("<|tool_call_end|>")))),
+    "smollm2": Family(("<tool_call>[", "]</tool_call>"), _json_list("<tool_call>", "</tool_call>")),
     "hermes": Family(("<tool_call>", '"arguments'), Calls(("<tool_call>\n", Envelope(), Maybe("\n</tool_call>")))),
     "functionary": Family(("<function=",), Calls(("<function=", Name(), ">", Object(), Maybe("</function>")))),
     "llama-4": Family(

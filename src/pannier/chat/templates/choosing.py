@@ -80,6 +80,12 @@ def builtin(name: str, switch: str = "", parser: str = "") -> Source:
     return jinja_source(f"{{% set {switch} = true %}}{text}" if switch else text, parser)
 
 
+def with_trained_tools(jinja_text: str, embedding_length: object) -> str:
+    """SmolLM2's three sizes share a template without tools, though the largest was trained for them."""
+    is_large_smollm2 = "named SmolLM" in jinja_text and "tools" not in jinja_text and embedding_length == 2048
+    return builtin("smollm2").text if is_large_smollm2 else jinja_text
+
+
 def choose(model: StoredModel, prefer_go: bool | None, jinja_text: str) -> Source | None:
     """None if the model has no template, or names a renderer that neither its file nor we have."""
     renderer, parser, go_text = model.config.renderer, _parser(model), model.template
