@@ -18,10 +18,10 @@ def prepare_streams() -> None:
     """Let any text be written, a line at a time."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace", line_buffering=True)
             if sys.platform == "win32":
                 stream.reconfigure(encoding="utf-8")  # a pipe would get the legacy code page
                 _enable_escapes(stream)
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
 
 
 if sys.platform == "win32":
@@ -31,11 +31,8 @@ if sys.platform == "win32":
         import ctypes
         import msvcrt
 
-        kernel, handle, mode = (
-            ctypes.windll.kernel32,
-            ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno())),
-            ctypes.c_ulong(),
-        )
+        kernel, handle = ctypes.windll.kernel32, ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
+        mode = ctypes.c_ulong()
         if kernel.GetConsoleMode(handle, ctypes.byref(mode)):
             kernel.SetConsoleMode(handle, mode.value | 0x4)  # ENABLE_VIRTUAL_TERMINAL_PROCESSING
 
