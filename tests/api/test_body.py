@@ -12,7 +12,7 @@ def test_null_means_absent_and_names_match_in_any_case():
 
     parsed = body.parse(text, ChatBody)
 
-    assert (parsed.model, parsed.stream, parsed.tools) == ("m", False, [])
+    assert (parsed.model, parsed.stream, parsed.offered) == ("m", False, [])
     assert (parsed.messages[0].role, parsed.messages[0].content) == ("user", "")
 
 
@@ -35,11 +35,9 @@ def test_file_saved_on_windows_is_read():
     [
         (b"", "missing request body"),
         (b'{"prompt": ', "not valid JSON"),
-        (b'{"prompt": "caf\xe9"}', "not valid JSON"),
-        (b'{"prompt": "\\ud800"}', "not valid JSON"),
         (b'{"keep_alive": 1e999}', "not valid JSON"),
-        (b'{"prompt": 7}', r"\$\.prompt"),
-        (b"[]", "Expected `object`"),
+        (b'{"prompt": 7}', "`prompt` is an integer"),
+        (b"[]", "the request body is an array; give an object"),
         (b'{"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested 100001 deep"),
         (b'{"x":[' + b"0," * 2_000_001 + b"0]}", "more than 2,000,000"),
         (b'{"x":[' + b'"",' * 2_000_001 + b"0]}", "more than 2,000,000"),

@@ -15,7 +15,7 @@ from pannier.api import vectors
 from pannier.api.anthropic.messages import MessagesBody
 from pannier.api.app import ROUTES
 from pannier.api.ollama import generation, models
-from pannier.api.openai import chat, completions, responses
+from pannier.api.openai import chat, completions, response_body
 from pannier.store.create.creating import Creation
 from tests.support.server import Server, free_port
 
@@ -29,10 +29,10 @@ BODIES = {
     "/api/embed": vectors.EmbedBody,
     "/api/embeddings": vectors.OldEmbedBody,
     "/v1/embeddings": vectors.OpenAiEmbedBody,
-    **dict.fromkeys(("/api/rerank", "/v1/rerank", "/v2/rerank"), vectors.RerankBody),
+    **dict.fromkeys(("/rerank", "/api/rerank", "/v1/rerank", "/v2/rerank"), vectors.RerankBody),
     "/v1/chat/completions": chat.ChatBody,
     "/v1/completions": completions.CompletionBody,
-    "/v1/responses": responses.ResponseBody,
+    **dict.fromkeys(("/v1/responses", "/v1/responses/compact"), response_body.ResponseBody),
     **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), MessagesBody),
     "/api/show": models.ShowBody,
     "/api/copy": models.CopyBody,

@@ -126,7 +126,7 @@ def test_load_ps_and_unload(ollama_client, agent):
     ("arguments", "status", "cause"),
     [
         ({"model": "absent"}, 404, "model 'absent' not found"),
-        ({"options": {"top_p": 7}}, 400, "top_p"),
+        ({"options": {"top_p": "high"}}, 400, "top_p"),
         ({"format": {"type": "nonsense"}}, 400, "nonsense"),
         ({"images": [b"picture"]}, 400, "image"),
     ],

@@ -154,7 +154,7 @@ def test_event_stream_has_heartbeats_while_a_model_loads(staged, stage, path, mo
         stage.go_on.set()
         rest = "".join(lines)
 
-    assert first == ("event: ping" if path == "/v1/messages" else ": waiting")
+    assert first == {"/v1/messages": "event: ping", "/v1/responses": "event: response.created"}.get(path, ": waiting")
     assert "Awake" in rest
 
 
@@ -283,6 +283,6 @@ def test_allowed_page_can_read_replies_and_errors_and_another_is_refused(staged)
 def test_server_passes_for_ollama_and_signs_as_pannier(staged):
     assert staged.http.get("/").text == "Ollama is running"
     assert staged.http.head("/").headers["server"].startswith("pannier/")
-    assert staged.http.get("/api/version").json()["version"] == "0.33.0"
+    assert staged.http.get("/api/version").json()["version"] == "0.40.10"
     wrong = staged.http.get("/api/chat")
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")

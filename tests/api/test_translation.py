@@ -11,7 +11,7 @@ from pannier.api.ollama.generation import ChatBody as OllamaChat
 from pannier.api.ollama.generation import GenerateBody
 from pannier.api.openai.chat import ChatBody as OpenAiChat
 from pannier.api.openai.completions import CompletionBody
-from pannier.api.openai.responses import ResponseBody
+from pannier.api.openai.response_body import ResponseBody
 from pannier.chat.request import Message, Tool, ToolCall, ToolChoice
 from pannier.errors import InvalidRequestError
 
@@ -123,11 +123,11 @@ DIALECTS = {
 }
 
 
-def translate(kind, can_think=True, **fields):
+def translate(kind, **fields):
     parsed = body.parse(json.dumps(fields).encode(), kind)
     if kind is CompletionBody:
         return parsed.requests()[0]
-    return parsed.request(can_think=can_think) if kind is MessagesBody else parsed.request()
+    return parsed.request()
 
 
 @pytest.mark.parametrize("kind", DIALECTS, ids=lambda kind: kind.__module__)
@@ -154,37 +154,26 @@ def user(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
 
 
-def calling(arguments):
-    return {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]}
-
-
 @pytest.mark.parametrize(
     ("kind", "fields", "cause"),
     [
-        (GenerateBody, {"keep_alive": "300"}, "keep_alive"),
+        (GenerateBody, {"keep_alive": "soon"}, "keep_alive"),
         (GenerateBody, {"format": "yaml"}, "format"),
         (GenerateBody, {"images": ["/etc/hostname.png"]}, "base64"),
         (GenerateBody, {"logit_bias": {"cat": 1}}, "logit_bias"),
         (OpenAiChat, {}, "messages is empty"),
         (OpenAiChat, user({"type": "image_url", "image_url": "http://127.0.0.1/a.png"}), "does not fetch"),
         (OpenAiChat, user({"type": "input_audio"}), "input_audio"),
-        (OpenAiChat, calling("{"), "arguments"),
-        (OpenAiChat, calling("[" * 5000), "nested"),
-        (OpenAiChat, {"messages": HELLO, "functions": [FUNCTION]}, "functions"),
         (OpenAiChat, {"messages": HELLO, "modalities": ["audio"]}, "modalities"),
-        (OpenAiChat, {"messages": HELLO, "web_search_options": {}}, "web_search_options"),
-        (OpenAiChat, {"messages": HELLO, "response_format": {"type": "json_schema"}}, "no schema"),
-        (OpenAiChat, {"messages": HELLO, "n": 129}, r"\$\.n"),
-        (CompletionBody, {"prompt": "a", "echo": True}, "echo"),
-        (CompletionBody, {"prompt": "a", "best_of": 3}, "best_of"),
+        (CompletionBody, {"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
         (CompletionBody, {"prompt": [1, 2]}, "prompt"),
-        (ResponseBody, {"input": "a", "previous_response_id": "resp_1"}, "stores no responses"),
-        (ResponseBody, {"input": "a", "background": True}, "background"),
-        (ResponseBody, {"input": "a", "tools": [{"type": "web_search"}]}, "web_search"),
-        (ResponseBody, {"input": [{"type": "item_reference"}]}, "item_reference"),
+        (ResponseBody, {"input": "a", "tool_choice": {"type": "web_search"}}, "web_search"),
+        (ResponseBody, {"input": "a", "tools": [{"type": "web_search"}], "tool_choice": "required"}, "runs no tools"),
+        (ResponseBody, {"input": "a", "conversation": "conv_1"}, "conversation"),
+        (ResponseBody, {"input": [{"type": "compaction", "encrypted_content": "gAAAA"}]}, "another server"),
+        (OpenAiChat, {"messages": HELLO, "guided_regex": "a+"}, "guided_regex"),
         (MessagesBody, user({"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a"}}), "base64 image"),
         (MessagesBody, user({"type": "document", "source": {"type": "base64", "data": ""}}), "document"),
-        (MessagesBody, {"messages": HELLO, "tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(kind, fields, cause):
@@ -193,17 +182,16 @@ def test_what_cannot_be_honoured_is_refused_by_name(kind, fields, cause):
 
 
 @pytest.mark.parametrize(
-    ("thinking", "can_think", "expected"),
+    ("thinking", "expected"),
     [
-        (None, True, (False, None)),
-        ({"type": "adaptive"}, True, (True, None)),
-        ({"type": "enabled", "budget_tokens": 64}, True, (True, 64)),
-        ({"type": "enabled", "budget_tokens": 64}, False, (False, None)),
-        ({"type": "disabled"}, True, (False, None)),
+        (None, (False, None)),
+        ({"type": "adaptive"}, (True, None)),
+        ({"type": "enabled", "budget_tokens": 64}, (True, 64)),
+        ({"type": "disabled"}, (False, None)),
     ],
 )
-def test_anthropic_thinks_only_when_asked_and_able(thinking, can_think, expected):
-    request = translate(MessagesBody, can_think, messages=HELLO, thinking=thinking)
+def test_anthropic_thinks_only_when_asked(thinking, expected):
+    request = translate(MessagesBody, messages=HELLO, thinking=thinking)
 
     assert (request.think, request.thinking_budget) == expected
 

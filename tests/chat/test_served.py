@@ -123,12 +123,6 @@ def test_requests_stop_list_replaces_the_models(server, reciter):
     assert post(server, "generate", "stopper", {"stop": [","]}, prompt="Well?")["response"] == "Pack the 🐎"
 
 
-def test_no_tokens_to_predict_only_reads_the_prompt(server, llama):
-    reply = post(server, "generate", llama, {"num_predict": 0}, prompt="Hello")
-
-    assert (reply["response"], reply["done_reason"], reply.get("eval_count", 0)) == ("", "length", 0)
-
-
 def test_raw_prompt_skips_the_template_and_has_no_context(server, llama):
     templated = post(server, "generate", llama, prompt="Hi")
 

@@ -14,7 +14,7 @@ class Allowance:
     def hold(self, holder: object, size: int) -> None:
         """Count a body at the size that it has reached."""
         if size > LARGE_BYTES:
-            self._held[holder] = size
+            self._held[holder] = max(size, self._held.get(holder, 0))
             if sum(self._held.values()) > TOTAL_BYTES:
                 self.release(holder)
                 raise BusyError(

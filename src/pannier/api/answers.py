@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from pannier.api.http import backend, exchange
+from pannier.chat import budget
+from pannier.chat.capabilities import capabilities
 from pannier.chat.preparation import Preparation
 from pannier.chat.request import Delta, Done, Embeddings, Event, Request, Scores
 from pannier.chat.service import Service
@@ -24,6 +27,15 @@ def ask(http: HttpRequest, request: Request, shared: Preparation | None = None) 
     _open_account(http, request.model)
     request = replace(request, owner=account.owner, client=account.client)
     return parts.monitor.follow(account, parts.service.generate(request, shared))
+
+
+async def thinking_if_able(http: HttpRequest, request: Request) -> Request:
+    """Agents send their effort to every model, so one that cannot think answers without."""
+    parts = backend(http)
+    if not request.think:
+        return request
+    able = await budget.run(partial(capabilities, parts.store.get(request.model), parts.settings))
+    return request if "thinking" in able else replace(request, think=False, thinking_budget=None)
 
 
 async def compute(http: HttpRequest, model: str, work: Callable[[Service], Awaitable[Result]]) -> Result:

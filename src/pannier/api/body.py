@@ -1,6 +1,7 @@
 """Turns a JSON request body into a typed value, as leniently as Ollama does and within stated limits."""
 
 import codecs
+import re
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from pannier.api import mistakes
 from pannier.errors import InvalidRequestError
 
 T = TypeVar("T")
@@ -20,17 +22,25 @@ MAX_DEPTH = 100
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
+
+encode = msgspec.json.Encoder().encode
 
 
 def parse(body: bytes, kind: type[T]) -> T:
-    """Decode a body. In the fields of a struct, null means absent and names match in any case."""
+    """Decode a body. In the fields of a struct, null means absent and names match in any case.
+
+    A number or a boolean may come in a string.
+    """
     if not body:
         raise InvalidRequestError("missing request body")
     value = decode(body.removeprefix(codecs.BOM_UTF8), "the request body")
     try:
-        return msgspec.convert(_tidy_for(kind)(value), kind)  # type: ignore[arg-type]
+        return msgspec.convert(_tidy_for(kind)(value), kind, strict=False)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"invalid request: {error}") from None
+        raise InvalidRequestError(mistakes.describe(str(error), inspect.type_info(kind))) from None
 
 
 def decode(text: bytes, what: str) -> Any:
@@ -38,8 +48,21 @@ def decode(text: bytes, what: str) -> Any:
     _check_shape(text, what)
     try:
         return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequestError(f"{what} is not valid JSON: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        text = _mended(text)
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError as error:
+        # A stray brace or quote after the value is harmless, unless it has cut fields off.
+        if (trailing := _TRAILING.search(str(error))) and b":" not in text[(end := int(trailing[1]) - 1) :]:
+            return msgspec.json.decode(text[:end])
+        raise InvalidRequestError(f"{what} is not valid JSON ({error}); check its quotes and brackets") from None
+
+
+def _mended(text: bytes) -> bytes:
+    """With U+FFFD for bytes that are not UTF-8, and for each half of a character that JavaScript has cut in two."""
+    text = text.decode(errors="replace").encode().replace(b"\\\\", b"\xff")  # UTF-8 never has that byte
+    return _LONE_SURROGATE.sub(rb"\\ufffd", text).replace(b"\xff", b"\\\\")
 
 
 def _check_shape(text: bytes, what: str) -> None:
@@ -68,7 +91,8 @@ def _tidy(kind: inspect.Type) -> Tidy | None:
         inner = {field.encode_name: tidy for field in kind.fields if (tidy := _tidy(field.type))}
         return lambda value: _tidy_fields(value, inner) if isinstance(value, dict) else value
     if isinstance(kind, inspect.CollectionType) and (each := _tidy(kind.item_type)):
-        return lambda value: [each(item) for item in value] if isinstance(value, list) else value
+        keeps_nulls = not isinstance(kind.item_type, inspect.StructType)  # the reply may count the places
+        return lambda value: _tidy_items(value, each, keeps_nulls) if isinstance(value, list) else value
     if isinstance(kind, inspect.UnionType) and (members := [tidy for member in kind.types if (tidy := _tidy(member))]):
         return lambda value: _tidy_members(value, members)
     return None
@@ -77,6 +101,10 @@ def _tidy(kind: inspect.Type) -> Tidy | None:
 def _tidy_fields(value: dict[str, Any], inner: dict[str, Tidy]) -> dict[str, Any]:
     fields = {name.lower(): item for name, item in value.items() if item is not None}
     return fields | {name: tidy(fields[name]) for name, tidy in inner.items() if name in fields}
+
+
+def _tidy_items(value: list[Any], tidy: Tidy, keeps_nulls: bool) -> list[Any]:
+    return [tidy(item) for item in value if keeps_nulls or item is not None]
 
 
 def _tidy_members(value: Any, members: list[Tidy]) -> Any:

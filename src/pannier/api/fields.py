@@ -2,21 +2,21 @@
 
 import base64
 import math
+import re
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import replace
 
-from pannier.chat.request import Logprob, Message, Role, ThinkLevel, Tool, ToolChoice
+from pannier.chat.request import Logprob, Message, Role, ThinkLevel
 from pannier.errors import InvalidRequestError
 from pannier.options import INT32_MAX
 from pannier.units import parse_duration
 
 Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
-Positive = Annotated[int, Meta(ge=1, le=INT32_MAX)]
 KeepAlive = float | str | None
-Bias = dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], Annotated[float, Meta(ge=-100, le=100)]]
+Bias = dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], float]
 Effort = Annotated[str, Meta(max_length=64)]
 Part = str | bytes  # text, or an image file
 
@@ -25,49 +25,17 @@ ANY_OBJECT = {"type": "object"}
 _ROLES = {"": "user", "developer": "system", "function": "tool"}
 _SWITCHES = {"none": False, "off": False, "false": False, "on": True, "true": True}
 _FOREVER_S = 100 * 365 * 86400
+_SECONDS = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_BASE64 = str.maketrans("-_", "+/", " \t\r\n=")
+# Claude Code opens its system prompt with this. It changes between requests, so no prefix would ever be reused.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:[ \t]*+[\w-]++=[^;\s]*+;?)++\s*")
 
 
-class Function(Struct):
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool = False
-
-
-class FunctionTool(Struct):
-    """A tool as Ollama and OpenAI's chat describe it."""
-
-    function: Function
-    type: Literal["function", ""] = "function"
-
-    def tool(self) -> Tool:
-        return Tool(self.function.name, self.function.description, self.function.parameters)
-
-
-class NamedChoice(Struct):
-    """The one tool to call. OpenAI's chat nests the name, its responses do not."""
-
-    type: Literal["function"] = "function"
-    function: Function | None = None
-    name: str = ""
-
-
-Choice = Literal["auto", "none", "required"] | NamedChoice
-
-
-def tool_choice(choice: Choice, *, parallel: bool = True, strict: bool = False) -> ToolChoice:
-    if isinstance(choice, str):
-        return ToolChoice(choice, parallel=parallel, strict=strict and choice == "auto")
-    if not (name := choice.function.name if choice.function else choice.name):
-        raise InvalidRequestError("tool_choice names no function; give its name")
-    return ToolChoice("required", name, parallel)
-
-
-def refuse(**fields: object) -> None:
-    """Refuse those of the fields that are set: ignoring one would change the result."""
+def refuse(remedy: str, **fields: object) -> None:
+    """Refuse those of the fields that are set: passing one over would give the client a wrong result."""
     for name, value in fields.items():
         if value:
-            raise InvalidRequestError(f"`{name}` is not supported with this value; leave it out")
+            raise InvalidRequestError(f"this server cannot honour `{name}` as it is given; {remedy}")
 
 
 def role(name: str) -> Role:
@@ -81,6 +49,11 @@ def think(*ways_to_say: bool | Effort | None) -> bool | ThinkLevel | None:
     return _SWITCHES.get(said.lower(), said.lower()) if isinstance(said, str) else said
 
 
+def thinking_budget(tokens: int | None) -> int | None:
+    """A negative budget is no limit."""
+    return None if tokens is None or tokens < 0 else min(tokens, INT32_MAX)
+
+
 def thinking_in(variables: dict[str, Any]) -> bool | Effort | None:
     """What a template's variables say about thinking, which the parser of the answer must know too."""
     switch, level = variables.get("enable_thinking", variables.get("thinking")), variables.get("reasoning_effort")
@@ -90,17 +63,18 @@ def thinking_in(variables: dict[str, Any]) -> bool | Effort | None:
 
 
 def keep_alive_s(value: KeepAlive) -> float | None:
-    if value is None:
+    if value is None or value == "":
         return None
     try:
-        seconds = parse_duration(value) if isinstance(value, str) else value
+        is_duration = isinstance(value, str) and not _SECONDS.fullmatch(value.strip())
+        seconds = parse_duration(str(value).strip()) if is_duration else float(value)
     except ValueError as error:
         raise InvalidRequestError(f"keep_alive: {error}") from None
     return seconds if 0 <= seconds < _FOREVER_S else math.inf
 
 
 def logit_bias(bias: Bias) -> dict[int, float]:
-    return {int(token): value for token, value in bias.items()}
+    return {int(token): min(max(value, -100), 100) for token, value in bias.items()}
 
 
 def options(extra: dict[str, Any], **named: object) -> dict[str, Any]:
@@ -115,23 +89,33 @@ def top_logprobs(wanted: bool, count: int) -> int | None:
 def image(text: str) -> bytes:
     """An image file from base64, bare or in a data URL. Nothing is ever fetched."""
     if text[:5].lower() == "data:":
-        text = text.partition(";base64,")[2]
+        text = text.partition(";base64,")[2] if ";base64," in text else text
     elif "://" in text[:16]:
         raise InvalidRequestError("the server does not fetch images; send the file in base64, as a data URL")
     try:
-        return base64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)
+        digits = text.translate(_BASE64)
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise InvalidRequestError("an image is not valid base64; send the file's bytes in standard base64") from None
 
 
+def images(texts: Iterable[str | None]) -> tuple[bytes, ...]:
+    return tuple(file for text in texts if text and (file := image(text)))
+
+
 def message(role: Role, parts: Sequence[Part], separator: str = "", **rest: Any) -> Message:
     """One message from text and images, each image in its place."""
+    parts = [part for part in map(_without_header, parts) if part] if role == "system" else list(filter(None, parts))
     text: list[str] = []
     for index, part in enumerate(parts):
         if index and isinstance(part, str) and isinstance(parts[index - 1], str):
             text.append(separator)
         text.append(part if isinstance(part, str) else "[img]")
     return Message(role, "".join(text), images=tuple(part for part in parts if isinstance(part, bytes)), **rest)
+
+
+def _without_header(part: Part) -> Part:
+    return _BILLING_HEADER.sub("", part) if isinstance(part, str) else part
 
 
 def conversation(messages: Iterable[Message]) -> tuple[Message, ...]:
@@ -141,6 +125,8 @@ def conversation(messages: Iterable[Message]) -> tuple[Message, ...]:
     for each in messages:
         names.update((call.id, call.name) for call in each.tool_calls if call.id)
         unnamed = each.tool_call_id and not each.tool_name
+        if each.role == "system":
+            each = replace(each, content=_BILLING_HEADER.sub("", each.content))
         named.append(replace(each, tool_name=names.get(each.tool_call_id, "")) if unnamed else each)
     return tuple(named)
 

@@ -1,6 +1,7 @@
 """What happens around every route: access checks, cancelling when the client leaves, error replies, the record."""
 
 import asyncio
+import re
 from collections.abc import Awaitable
 
 from starlette.exceptions import HTTPException
@@ -29,6 +30,8 @@ class Front:
         self._allowance = Allowance()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A base URL that ends in a slash doubles it. This comes first, so that the access checks see the route's path.
+        scope["path"] = re.sub("//+", "/", scope["path"])
         exchange = Exchange(scope["method"], scope["path"], scope["client"][0] if scope["client"] else "")
         scope.update(app=self, backend=self._backend, exchange=exchange, allowance=self._allowance)
         client = _Client(exchange, receive, send)

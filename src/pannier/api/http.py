@@ -4,32 +4,38 @@ A route raises `pannier.errors` and never builds an error reply. It is cancelled
 """
 
 import asyncio
+import io
 import ipaddress
+import sys
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pannier.api import allowance, body, connection
+from pannier.api.body import encode
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, HttpError, explain
 from pannier.api.monitor import Monitor
+from pannier.api.response_store import ResponseStore
 from pannier.chat.service import Service
 from pannier.fleet.fleet import Fleet
 from pannier.settings import Settings
 from pannier.store.store import Store
 from pannier.units import format_size
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 T = TypeVar("T")
 
 HEARTBEAT_S = 5.0
-
-encode = msgspec.json.Encoder().encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +47,7 @@ class Backend:
     fleet: Fleet
     service: Service
     monitor: Monitor
+    responses: ResponseStore = field(default_factory=ResponseStore)
 
 
 def backend(request: Request) -> Backend:
@@ -62,22 +69,44 @@ def is_local(request: Request) -> bool:
 
 async def read(request: Request, kind: type[T]) -> T:
     """Read the body as JSON, whatever its Content-Type: `curl -d` calls it a form."""
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise HttpError(415, "compressed request bodies are not supported; send plain JSON")
+    encoding = request.headers.get("content-encoding", "").lower()
+    if encoding in ("gzip", "x-gzip", "deflate", "br", "compress"):  # some clients put a charset here
+        raise HttpError(415, f"the request body is compressed with {encoding}; send plain JSON, or use zstd")
     _check_size(int(request.headers.get("content-length", 0)))
     chunks, size = [], 0
     try:
         async with asyncio.timeout(connection.PATIENCE_S) as patience:
             async for chunk in request.stream():
                 chunks.append(chunk)
-                _check_size(size := size + len(chunk))
-                request.scope["allowance"].hold(exchange(request), size)
+                hold(request, size := size + len(chunk))
                 patience.reschedule(asyncio.get_running_loop().time() + connection.PATIENCE_S)
     except TimeoutError:
         raise HttpError(408, f"the request body stalled for {connection.PATIENCE_S:g} s; send it again") from None
-    if size > allowance.LARGE_BYTES:
-        return await asyncio.to_thread(body.parse, b"".join(chunks), kind)
-    return body.parse(b"".join(chunks), kind)
+    text = await _unpacked(request, b"".join(chunks)) if encoding == "zstd" else b"".join(chunks)
+    if len(text) > allowance.LARGE_BYTES:
+        return await asyncio.to_thread(body.parse, text, kind)
+    return body.parse(text, kind)
+
+
+async def _unpacked(request: Request, packed: bytes) -> bytes:
+    """Piece by piece, since a few bytes can stand for any size."""
+    pieces, size = [], 0
+    try:
+        with zstd.ZstdFile(io.BytesIO(packed)) as file:
+            while piece := await asyncio.to_thread(file.read, allowance.LARGE_BYTES):
+                pieces.append(piece)
+                hold(request, size := size + len(piece))
+    except (zstd.ZstdError, EOFError):
+        raise HttpError(
+            400, "the request body is not whole zstd data; correct it, or leave out Content-Encoding"
+        ) from None
+    return b"".join(pieces)
+
+
+def hold(request: Request, size: int) -> None:
+    """Count the bytes that a request's input has reached against the limits."""
+    _check_size(size)
+    request.scope["allowance"].hold(exchange(request), size)
 
 
 def _check_size(size: int) -> None:
@@ -110,7 +139,7 @@ class Framing:
 
     media_type: bytes
     error: Callable[[Failure], bytes]
-    heartbeat: bytes = b""
+    heartbeat: Callable[[], bytes] | None = None
 
 
 NDJSON = Framing(b"application/x-ndjson", lambda failure: line(failure.for_ollama()))
@@ -138,7 +167,7 @@ class Stream(Response):
             await send({"type": "http.response.body"})
 
     async def _relay(self, send: Send) -> None:
-        heart = asyncio.create_task(self._beat(send)) if self._framing.heartbeat else None
+        heart = asyncio.create_task(self._beat(send, self._framing.heartbeat)) if self._framing.heartbeat else None
         try:
             async with aclosing(self._chunks) as chunks:
                 async for chunk in chunks:
@@ -160,13 +189,13 @@ class Stream(Response):
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def _beat(self, send: Send) -> None:
+    async def _beat(self, send: Send, heartbeat: Callable[[], bytes]) -> None:
         while True:
             self._quiet = True
             await asyncio.sleep(HEARTBEAT_S)
             if self._quiet:
                 await self._begin(send)
-                await send({"type": "http.response.body", "body": self._framing.heartbeat, "more_body": True})
+                await send({"type": "http.response.body", "body": heartbeat(), "more_body": True})
 
 
 async def progress_reply(steps: AsyncGenerator[Any, None], *, stream: bool) -> Response:

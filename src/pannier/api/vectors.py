@@ -26,14 +26,24 @@ class _Shared(Struct):
 class EmbedBody(_Shared):
     input: Any = ""
     truncate: bool = True
-    dimensions: fields.Count = 0
+    dimensions: int = 0
 
     def texts(self) -> list[str]:
         if isinstance(self.input, str):
             return [self.input] if self.input else []
-        if not isinstance(self.input, list) or not all(isinstance(text, str) for text in self.input):
-            raise InvalidRequestError("invalid input type; give a string or an array of strings, not token ids")
-        return self.input
+        return list(map(_text, self.input if isinstance(self.input, list) else [self.input]))
+
+
+def _text(given: Any) -> str:
+    if isinstance(given, dict):
+        fields.refuse("only text is embedded", image=given.get("image"), audio=given.get("audio"))
+        given = given.get("text")
+    if not isinstance(given, str):
+        raise InvalidRequestError(
+            "invalid input type; give a string or an array of strings, not token ids "
+            "(LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False)"
+        )
+    return given
 
 
 class OldEmbedBody(_Shared):
@@ -41,8 +51,12 @@ class OldEmbedBody(_Shared):
 
 
 class OpenAiEmbedBody(EmbedBody):
+    input: Any = []
     truncate: bool = False
-    encoding_format: Literal["float", "base64"] = "float"
+    encoding_format: Literal["float", "base64", ""] = "float"
+
+    def texts(self) -> list[str]:
+        return [""] if self.input == "" else super().texts()
 
 
 class _Document(Struct):
@@ -52,11 +66,10 @@ class _Document(Struct):
 class RerankBody(_Shared, kw_only=True):
     query: str
     documents: list[str | _Document]
-    top_n: fields.Positive | None = None
+    top_n: fields.Count | None = None
     return_documents: bool = True
     truncate: bool = True
-    max_tokens_per_doc: Any = None
-    rank_fields: Any = None
+    rank_fields: list[str] = []
 
 
 async def embed(http: HttpRequest) -> Response:
@@ -108,7 +121,7 @@ async def _embed(http: HttpRequest, body: EmbedBody, *, normalize: bool = True) 
             body.model,
             body.texts(),
             truncate=body.truncate,
-            dimensions=body.dimensions or None,
+            dimensions=body.dimensions if body.dimensions > 0 else None,
             normalize=normalize,
             options=body.options,
             keep_alive_s=fields.keep_alive_s(body.keep_alive),
@@ -119,7 +132,7 @@ async def _embed(http: HttpRequest, body: EmbedBody, *, normalize: bool = True) 
 
 async def rerank(http: HttpRequest) -> Response:
     body = await read(http, RerankBody)
-    fields.refuse(max_tokens_per_doc=body.max_tokens_per_doc, rank_fields=body.rank_fields)
+    fields.refuse("put all that counts in each document's text", rank_fields=set(body.rank_fields) - {"text"})
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     keep_alive_s = fields.keep_alive_s(body.keep_alive)
     scores = await compute(
@@ -138,7 +151,7 @@ async def rerank(http: HttpRequest) -> Response:
     results = [
         {"index": index, "relevance_score": score}
         | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index, score in sorted(enumerate(scores.relevance), key=lambda pair: -pair[1])[: body.top_n]
+        for index, score in sorted(enumerate(scores.relevance), key=lambda pair: -pair[1])[: body.top_n or None]
     ]
     usage = {"prompt_tokens": scores.usage.prompt_tokens, "total_tokens": scores.usage.prompt_tokens}
     return json_reply({"id": secrets.token_hex(12), "model": body.model, "results": results, "usage": usage})
@@ -148,5 +161,5 @@ routes = [
     Route("/api/embed", embed, methods=["POST"]),
     Route("/api/embeddings", embed_old, methods=["POST"]),
     Route("/v1/embeddings", embed_openai, methods=["POST"]),
-    *(Route(f"/{prefix}/rerank", rerank, methods=["POST"]) for prefix in ("api", "v1", "v2")),
+    *(Route(f"{prefix}/rerank", rerank, methods=["POST"]) for prefix in ("", "/api", "/v1", "/v2")),
 ]

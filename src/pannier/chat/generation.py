@@ -22,7 +22,6 @@ class Generation:
         from_client = request.options.get("stop") is not None
         self._answer = Answer(parser, client_stops=options.stop) if from_client else Answer(parser, options.stop)
         self._prompt = built.prompt.tokens
-        self._reads_only = options.num_predict == 0
         self._returns_context = isinstance(request.input, Completion) and not request.input.raw
         self._cached = self._drafted = self._accepted = 0
         self._began_ns, self._first_output_ns = perf_counter_ns(), 0
@@ -33,9 +32,6 @@ class Generation:
         self._cached = output.cached_tokens
         self._drafted += output.drafted_tokens
         self._accepted += output.accepted_tokens
-        if self._reads_only:
-            self.ended = output.ending and "length"
-            return []
         answer, deltas = self._answer, []
         for token in output.tokens:
             deltas += answer.add(token)

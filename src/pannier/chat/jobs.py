@@ -1,15 +1,29 @@
 """A request's options, as what they ask of the planner and of the engine."""
 
 import random
+from functools import lru_cache, partial
+from typing import Any
 
+from pannier.chat import budget
 from pannier.chat.prompting import Built
 from pannier.chat.request import Request
 from pannier.engine.ipc.work import Facts, Job, Sampling
 from pannier.errors import InvalidRequestError
-from pannier.options import Options
+from pannier.options import Options, recommended, resolve
 from pannier.planner.plan import LoadOptions
+from pannier.store.model import StoredModel
 
 _SHIFTED_CONTEXTS = 10  # an answer that shifts and never ends is stopped after this many contexts, as in Ollama
+
+
+async def options(request: Request, model: StoredModel) -> Options:
+    return resolve(request.options, await budget.run(partial(_recommended, model)) | model.parameters)
+
+
+@lru_cache(maxsize=1024)
+def _recommended(model: StoredModel) -> dict[str, Any]:
+    budget.leave_loop()
+    return recommended(model.header.metadata)
 
 
 def load_options(options: Options) -> LoadOptions:

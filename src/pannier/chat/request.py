@@ -112,6 +112,7 @@ class Done(Struct, frozen=True):
     stop_string: str | None = None
     truncated_messages: int = 0
     context: tuple[int, ...] = ()  # prompt and answer, for a Completion that is not raw
+    context_tokens: int = 0  # for a load: the most that a request with its options may have
     rendered: str | None = None  # for render_only
     image_count: int = 0  # for render_only
 

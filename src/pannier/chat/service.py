@@ -42,11 +42,11 @@ class Service:
         """
         arrived = perf_counter_ns()
         model = self._store.get(request.model)
-        options = resolve(request.options, model.parameters)
         if intake.is_empty(request):
+            options = resolve(request.options, model.parameters)
             yield await self._load_or_unload(model, options, request.keep_alive_s, request.client)
             return
-        shared = shared or Preparation()
+        options, shared = await jobs.options(request, model), shared or Preparation()
         async with self._opened(request, model, options, shared) as (accepted, prompter, session, load_ns):
             built = await shared.once("prompt", partial(prompter.fitted, options.num_predict))
             if request.render_only:
@@ -149,8 +149,8 @@ class Service:
         if keep_alive_s == 0:
             await self._fleet.unload(model)
             return Done("unload")
-        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s, client):
-            return Done("load")
+        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s, client) as session:
+            return Done("load", context_tokens=self._context_tokens(options, session.context_tokens))
 
     @asynccontextmanager
     async def _opened(

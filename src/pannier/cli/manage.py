@@ -9,7 +9,7 @@ from pannier.cli.command import Command, insecure_option, model_argument
 from pannier.cli.connect import connect
 from pannier.cli.display.progress import follow
 from pannier.cli.display.terminal import note, printable
-from pannier.errors import PannierError
+from pannier.errors import NotFoundError, PannierError
 
 
 @click.command(cls=Command)
@@ -65,8 +65,16 @@ def download(client: Client, model: str, insecure: bool) -> None:
     follow(client.stream("/api/pull", {"model": model, "insecure": insecure}))
 
 
+def show_or_pull(client: Client, model: str, insecure: bool) -> Json:
+    try:
+        return client.call("POST", "/api/show", {"model": model})
+    except NotFoundError:
+        download(client, model, insecure)
+        return client.call("POST", "/api/show", {"model": model})
+
+
 def _tell(reply: Json) -> None:
-    if status := reply.get("status"):
+    if (status := reply.get("status", "success")) != "success":
         note(printable(status))
 
 

@@ -8,11 +8,11 @@ import click
 
 from pannier.cli.chat.conversation import Conversation, parse_think
 from pannier.cli.chat.reply import Display
-from pannier.cli.client import Client, Json
+from pannier.cli.client import Json
 from pannier.cli.command import Command, OptionalValue, insecure_option, model_argument
 from pannier.cli.connect import connect
-from pannier.cli.manage import download
-from pannier.errors import NotFoundError, PannierError
+from pannier.cli.manage import show_or_pull
+from pannier.errors import PannierError
 from pannier.units import parse_duration
 
 
@@ -64,7 +64,7 @@ def run(
     text = _whole_prompt(prompt)
     display = Display(word_wrap=not nowordwrap, hide_thinking=hidethinking, verbose=verbose)
     with connect(needs_engine=True) as client:
-        shown = _show_or_pull(client, model, insecure)
+        shown = show_or_pull(client, model, insecure)
         conversation = Conversation(client, model, shown, display, think, format, keepalive)
         if conversation.can("embedding"):
             if not text:
@@ -86,11 +86,3 @@ def _whole_prompt(words: tuple[str, ...]) -> str:
         raise PannierError(
             f"the prompt is not UTF-8 text (byte {error.start}); convert it, or name an image by its path"
         ) from None
-
-
-def _show_or_pull(client: Client, model: str, insecure: bool) -> Json:
-    try:
-        return client.call("POST", "/api/show", {"model": model})
-    except NotFoundError:
-        download(client, model, insecure)
-        return client.call("POST", "/api/show", {"model": model})

@@ -6,11 +6,12 @@ from contextlib import aclosing
 from typing import Any
 
 from pannier.api.answers import Events
-from pannier.api.http import Framing, encode, event
+from pannier.api.body import encode
+from pannier.api.http import Framing, event
 from pannier.chat.request import Delta, Done, Started, ToolCall, Usage
 
 FRAMING = Framing(
-    b"text/event-stream", lambda failure: event("error", error=failure.for_anthropic()["error"]), event("ping")
+    b"text/event-stream", lambda failure: event("error", error=failure.for_anthropic()["error"]), lambda: event("ping")
 )
 
 

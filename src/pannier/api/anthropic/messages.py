@@ -1,58 +1,98 @@
 """/v1/messages: the request."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct, field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from pannier.api import fields
-from pannier.api.answers import ask, whole
+from pannier.api import fields, tools
+from pannier.api.answers import ask, thinking_if_able, whole
 from pannier.api.anthropic.message_writer import FRAMING, MessageWriter
+from pannier.api.body import encode
 from pannier.api.http import Stream, backend, json_reply, read
-from pannier.chat import budget
-from pannier.chat.capabilities import capabilities
-from pannier.chat.request import Message, Request, ThinkLevel, Tool, ToolCall, ToolChoice
+from pannier.chat.request import Message, Request, ThinkLevel, ToolCall
 from pannier.errors import InvalidRequestError
 
 
+class _Text(Struct):
+    text: str = ""
+
+
 class _Source(Struct):
-    type: str
+    type: str = ""
     data: str = ""
+    content: str | list[_Text] = ""
 
 
 class _Piece(Struct):
-    type: str
+    type: str = "text"
     text: str = ""
-    source: _Source | None = None
+    source: _Source | str = ""  # a search result's is its address
+    title: str = ""
+    content: Any = None  # of a search result
+    tool_name: str = ""
+
+    def readable(self) -> fields.Part | None:
+        source = self.source if isinstance(self.source, _Source) else _Source()
+        match self.type, source.type:
+            case "text", _:
+                return self.text
+            case "image", "base64":
+                return fields.image(source.data)
+            case "document", "text":
+                return source.data
+            case "document", "content":
+                return (
+                    source.content
+                    if isinstance(source.content, str)
+                    else "\n".join(each.text for each in source.content)
+                )
+            case "tool_reference", _:
+                return f"The tool {self.tool_name} is available.\n"
+            case "search_result", _:
+                return encode({"title": self.title, "source": self.source, "content": self.content}).decode()
+        return None
 
     def part(self) -> fields.Part:
-        kinds = (self.type, self.source and self.source.type)
-        if self.type == "text":
-            return self.text
-        if self.source and kinds == ("image", "base64"):
-            return fields.image(self.source.data)
-        if self.source and kinds == ("document", "text"):
-            return self.source.data
-        raise InvalidRequestError(
-            f"this block of type {self.type[:40]!r} is not supported; send text, a text document or a base64 image"
-        )
+        if (part := self.readable()) is None:
+            raise InvalidRequestError(
+                f"this server cannot read a block of type {self.type[:40]!r} as it is given; "
+                "send text, a text document or a base64 image"
+            )
+        return part
+
+    def part_of_result(self) -> fields.Part:
+        """A refusal would come back with every later turn, so the model is told instead."""
+        part = self.readable()
+        return f"[The tool returned a {self.type[:40]} block that you cannot read.]" if part is None else part
 
 
 class _Block(_Piece):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: dict[str, Any] = {}
+    input: Any = None
     tool_use_id: str = ""
-    content: str | list[_Piece] = ""
+    content: str | list[_Piece] | dict[str, Any] = ""
     is_error: bool = False
+
+    @property
+    def is_content(self) -> bool:
+        """Thinking and calls have places of their own, and Anthropic's own tools leave only a record."""
+        return not self.type.endswith(("thinking", "tool_use", "tool_result"))
 
     def result(self) -> Message:
         flag = ["Error: "] if self.is_error else []  # no template has a place for the flag
-        return fields.message("tool", [*flag, *_parts(self.content)], tool_call_id=self.tool_use_id)
+        if isinstance(self.content, list):
+            parts = [each.part_of_result() for each in self.content]
+        else:
+            parts = [self.content if isinstance(self.content, str) else encode(self.content).decode()]
+        return fields.message("tool", [*flag, *parts], tool_call_id=self.tool_use_id)
+
+    def call(self) -> ToolCall:
+        return ToolCall(self.name, tools.past_arguments(self.input), self.id)
 
 
 def _parts(content: str | Sequence[_Piece]) -> list[fields.Part]:
@@ -60,8 +100,8 @@ def _parts(content: str | Sequence[_Piece]) -> list[fields.Part]:
 
 
 class _Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    role: str = "user"
+    content: str | list[_Block] = ""
 
     def messages(self) -> Iterator[Message]:
         """A turn's tool results are messages of their own, ahead of the rest."""
@@ -70,19 +110,24 @@ class _Turn(Struct):
         rest = [block for block in blocks if block.type != "tool_result"]
         if rest or not blocks:
             yield fields.message(
-                self.role,
-                _parts([block for block in rest if block.type not in ("thinking", "redacted_thinking", "tool_use")]),
+                fields.role(self.role),
+                _parts([block for block in rest if block.is_content]),
                 thinking="".join(block.thinking for block in rest if block.type == "thinking"),
-                tool_calls=tuple(ToolCall(each.name, each.input, each.id) for each in rest if each.type == "tool_use"),
+                tool_calls=tuple(each.call() for each in rest if each.type == "tool_use"),
             )
 
 
 class _Tool(Struct):
-    name: str
-    type: Literal["custom"] = "custom"
+    name: str = ""
+    type: str = "custom"
     description: str = ""
     input_schema: dict[str, Any] = {}
     strict: bool = False
+
+    def offered(self) -> tools.Offered:
+        """Only Anthropic's models know what its own tools take."""
+        type = "function" if self.input_schema or self.type == "custom" else self.type
+        return tools.Offered(self.name, self.description, self.input_schema, self.strict, type=type)
 
 
 class _Choice(Struct):
@@ -90,17 +135,15 @@ class _Choice(Struct):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def choice(self, *, strict: bool) -> ToolChoice:
-        parallel = not self.disable_parallel_tool_use
-        if self.type == "tool":
-            return fields.tool_choice(fields.NamedChoice(name=self.name), parallel=parallel)
-        return fields.tool_choice("required" if self.type == "any" else self.type, parallel=parallel, strict=strict)
+    def offer(self, offered: Sequence[_Tool]) -> tools.Offer:
+        choice = tools.NamedChoice(self.name) if self.type == "tool" else self.type
+        return tools.offer([each.offered() for each in offered], choice, parallel=not self.disable_parallel_tool_use)
 
 
 class _Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: fields.Count | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    type: str = "enabled"
+    budget_tokens: int | None = None
+    display: str = "summarized"
 
 
 class _Format(Struct):
@@ -117,7 +160,7 @@ class MessagesBody(Struct):
     model: str = ""
     messages: list[_Turn] = []
     system: str | list[_Piece] = ""
-    max_tokens: fields.Positive | None = None
+    max_tokens: int | None = None
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
@@ -128,29 +171,27 @@ class MessagesBody(Struct):
     thinking: _Thinking | None = None
     output_config: _Output = field(default_factory=_Output)
     output_format: _Format | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     options: dict[str, Any] = {}
     keep_alive: fields.KeepAlive = None
-    container: Any = None
-    mcp_servers: Any = None
 
-    def request(self, *, can_think: bool) -> Request:
-        fields.refuse(container=self.container, mcp_servers=self.mcp_servers)
+    def request(self) -> Request:
         if not self.messages:
             raise InvalidRequestError("messages is empty; give at least one")
         system = [fields.message("system", _parts(self.system))] if self.system else []
-        # Agents ask every model to think, so one that cannot is not refused. Its reply has no thinking block.
-        think = self._think() if can_think else False
+        think, offer = self._think(), self.tool_choice.offer(self.tools)
         format = self.output_config.format or self.output_format
         return Request(
             self.model,
             fields.conversation([*system, *(message for turn in self.messages for message in turn.messages())]),
             self._options(),
             fields.keep_alive_s(self.keep_alive),
-            tools=tuple(Tool(each.name, each.description, each.input_schema) for each in self.tools),
-            tool_choice=self.tool_choice.choice(strict=any(each.strict for each in self.tools)),
+            tools=offer.tools,
+            tool_choice=offer.choice,
             schema=format.schema if format else None,
             think=think,
-            thinking_budget=self.thinking.budget_tokens if self.thinking and think else None,
+            thinking_budget=fields.thinking_budget(self.thinking.budget_tokens) if self.thinking and think else None,
+            template_variables=self.chat_template_kwargs,
             truncate=False,
         )
 
@@ -168,24 +209,19 @@ class MessagesBody(Struct):
         """Off unless asked for, as at Anthropic: programs take the first block for the text."""
         if self.thinking and self.thinking.type == "disabled":
             return False
-        return fields.think(self.output_config.effort) or self.thinking is not None
+        said = fields.think(self.output_config.effort, fields.thinking_in(self.chat_template_kwargs))
+        return self.thinking is not None if said is None else said
 
 
 async def create(http: HttpRequest) -> Response:
     body = await read(http, MessagesBody)
-    if body.max_tokens is None:
-        raise InvalidRequestError("max_tokens is required")
-    events = ask(http, await _request(http, body))
+    if (body.max_tokens or 0) < 1:
+        raise InvalidRequestError("max_tokens is required; give the most tokens that the answer may have, 1 or more")
+    events = ask(http, await thinking_if_able(http, body.request()))
     writer = MessageWriter(body.model, shows_thinking=not body.thinking or body.thinking.display != "omitted")
     return Stream(writer.stream(events), FRAMING) if body.stream else json_reply(writer.whole(*await whole(events)))
 
 
 async def count_tokens(http: HttpRequest) -> Response:
-    request = await _request(http, await read(http, MessagesBody))
+    request = await thinking_if_able(http, (await read(http, MessagesBody)).request())
     return json_reply({"input_tokens": await backend(http).service.count_tokens(request)})
-
-
-async def _request(http: HttpRequest, body: MessagesBody) -> Request:
-    parts = backend(http)
-    able = await budget.run(partial(capabilities, parts.store.get(body.model), parts.settings))
-    return body.request(can_think="thinking" in able)

@@ -10,8 +10,9 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pannier.api import fields
+from pannier.api import fields, tools
 from pannier.api.answers import Events, ask, whole
+from pannier.api.body import decode
 from pannier.api.http import Stream, backend, exchange, json_reply, line, read
 from pannier.chat.request import Completion, Delta, Done, Message, Request, ToolCall
 from pannier.errors import InvalidRequestError
@@ -24,7 +25,7 @@ class _Shared(Struct):
     format: str | dict[str, Any] = ""
     think: bool | fields.Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    thinking_budget: fields.Count | None = None
+    thinking_budget: int | None = None
     keep_alive: fields.KeepAlive = None
     truncate: bool = True
     shift: bool = False
@@ -42,7 +43,7 @@ class _Shared(Struct):
             schema=self._schema(),
             think=fields.think(self.think, fields.thinking_in(self.chat_template_kwargs)),
             template_variables=self.chat_template_kwargs,
-            thinking_budget=self.thinking_budget,
+            thinking_budget=fields.thinking_budget(self.thinking_budget),
             truncate=self.truncate,
             shift=self.shift,
             top_logprobs=fields.top_logprobs(self.logprobs, self.top_logprobs),
@@ -54,7 +55,10 @@ class _Shared(Struct):
     def _schema(self) -> dict[str, Any] | None:
         if isinstance(self.format, dict):
             return self.format
-        if self.format not in ("", "json"):
+        if self.format.lstrip().startswith("{"):
+            schema: dict[str, Any] = decode(self.format.encode(), "`format`")
+            return schema
+        if self.format.lower() not in ("", "json"):
             raise InvalidRequestError('invalid format; give "json" or a JSON Schema as an object')
         return fields.ANY_OBJECT if self.format else None
 
@@ -64,19 +68,19 @@ class GenerateBody(_Shared):
     system: str = ""
     template: str = ""
     suffix: str = ""
-    images: list[str] = []
+    images: list[str | None] = []
     raw: bool = False
     context: tuple[fields.Count, ...] = ()
 
     def request(self) -> Request:
-        images = tuple(map(fields.image, self.images))
+        images = fields.images(self.images)
         system, template = self.system or None, self.template or None
         return self._request(Completion(self.prompt, system, template, self.suffix, images, self.raw, self.context))
 
 
 class _Called(Struct):
-    name: str
-    arguments: dict[str, Any] = {}
+    name: str = ""
+    arguments: Any = None
 
 
 class _Call(Struct):
@@ -85,31 +89,35 @@ class _Call(Struct):
 
 
 class _Message(Struct):
-    role: str
+    role: str = "user"
     content: str = ""
     thinking: str = ""
-    images: list[str] = []
+    images: list[str | None] = []
     tool_calls: list[_Call] = []
     tool_name: str = ""
     tool_call_id: str = ""
 
     def message(self) -> Message:
-        images = tuple(map(fields.image, self.images))
-        calls = tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls)
+        images = fields.images(self.images)
+        calls = tuple(
+            ToolCall(call.function.name, tools.past_arguments(call.function.arguments), call.id)
+            for call in self.tool_calls
+        )
         role = fields.role(self.role)
         return Message(role, self.content, self.thinking, images, calls, self.tool_name, self.tool_call_id)
 
 
 class ChatBody(_Shared):
     messages: list[_Message] = []
-    tools: list[fields.FunctionTool] = []
-    tool_choice: fields.Choice = "auto"
+    offered: list[tools.Offered] = field(default_factory=list, name="tools")
+    tool_choice: tools.Choice = "auto"
 
     def request(self) -> Request:
+        offer = tools.offer(self.offered, self.tool_choice)
         return self._request(
             fields.conversation(each.message() for each in self.messages),
-            tools=tuple(each.tool() for each in self.tools),
-            tool_choice=fields.tool_choice(self.tool_choice, strict=any(each.function.strict for each in self.tools)),
+            tools=offer.tools,
+            tool_choice=offer.choice,
         )
 
 
@@ -168,7 +176,7 @@ class _Writer:
 
 def _metrics(done: Done) -> dict[str, Any]:
     if done.reason in ("load", "unload"):
-        return {}
+        return {"context_length": done.context_tokens} if done.context_tokens else {}
     usage = done.usage
     only_if_any = {
         "context": done.context,
@@ -180,6 +188,7 @@ def _metrics(done: Done) -> dict[str, Any]:
         "total_duration": usage.total_ns,
         "load_duration": usage.load_ns,
         "prompt_eval_count": usage.prompt_tokens,
+        "prompt_eval_cached_count": usage.cached_tokens,
         "prompt_cached_count": usage.cached_tokens,
         "prompt_eval_duration": usage.prompt_ns,
         "eval_count": usage.output_tokens,

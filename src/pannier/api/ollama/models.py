@@ -12,7 +12,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pannier.api.http import backend, encode, is_local, json_reply, progress_reply, read
+from pannier.api.body import encode
+from pannier.api.http import backend, is_local, json_reply, progress_reply, read
+from pannier.api.ollama import runners
 from pannier.chat.capabilities import capabilities, shown_template
 from pannier.chat.templates.choosing import go_template
 from pannier.errors import BusyError, InvalidRequestError, NotFoundError, PannierError
@@ -69,7 +71,7 @@ def _row(model: StoredModel, settings: Settings) -> msgspec.Raw:
     row |= {"digest": model.digest, "details": {}}
     # A model that is damaged or cannot run is still listed, so that it can be found and removed.
     try:
-        row["details"] = details = model.details()
+        row["details"] = details = runners.details(model)
         for key in ("context_length", "embedding_length"):
             if isinstance(value := getattr(model.config, key) or model.header.of_architecture(key), int):
                 details[key] = value
@@ -106,7 +108,8 @@ def _describe(model: StoredModel, asked: ShowBody, settings: Settings, with_path
         "renderer": model.config.renderer,
         "parser": model.config.parser,
         "requires": model.config.requires,
-        "details": model.details(),
+        "details": runners.details(model),
+        "manifests": runners.manifests(model),
         "messages": model.messages,
         "model_info": showing.metadata(header, verbose=asked.verbose),
         "projector_info": projector and showing.metadata(projector, verbose=asked.verbose),
@@ -119,7 +122,7 @@ def _describe(model: StoredModel, asked: ShowBody, settings: Settings, with_path
 
 async def copy(request: Request) -> Response:
     asked = await read(request, CopyBody)
-    return _done(await asyncio.to_thread(backend(request).store.copy, asked.source, asked.destination))
+    return _done(await asyncio.to_thread(backend(request).store.copy, asked.source, asked.destination) or "success")
 
 
 async def delete(request: Request) -> Response:

@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from pannier import __version__
 from pannier.api.http import backend, json_reply
+from pannier.api.ollama import runners
 from pannier.fleet.status import Loaded
 from pannier.planner.plan import HOST, describe
 from pannier.store.remote import OLLAMA_VERSION
@@ -42,7 +43,8 @@ def _row(loaded: Loaded) -> dict[str, Any]:
         "size": sum(share.total for share in shares) if offloaded else on_devices,
         "size_vram": on_devices,
         "digest": model.digest,
-        "details": model.details(),
+        "details": runners.details(model),
+        "runner": runners.runner(model),
         "expires_at": datetime.fromtimestamp(min(loaded.expires_at, time.time() + _FOREVER_S), UTC).astimezone(),
         "context_length": loaded.context_tokens,
         "requests": loaded.requests,

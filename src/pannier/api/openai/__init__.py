@@ -8,6 +8,7 @@ routes = [
     Route("/v1/chat/completions", chat.create, methods=["POST"]),
     Route("/v1/completions", completions.create, methods=["POST"]),
     Route("/v1/responses", responses.create, methods=["POST"]),
+    Route("/v1/responses/compact", responses.compact, methods=["POST"]),
     Route("/v1/models", models.list_all),
     Route("/v1/models/{name:path}", models.retrieve),
 ]

@@ -1,5 +1,6 @@
 """/v1/completions."""
 
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
@@ -18,33 +19,39 @@ class CompletionBody(choices.Choosing):
     raw: bool = False  # an addition: without it the prompt goes through the model's template, as in Ollama
     logprobs: int | None = None
     echo: bool = False
-    best_of: int = 1
 
     def requests(self) -> list[Request]:
-        fields.refuse(echo=self.echo, best_of=self.best_of > self.n, grammar=self.grammar, guided_json=self.guided_json)
+        fields.refuse(
+            "a prompt gets no logprobs, so leave out one of the two", echo=self.echo and self.logprobs is not None
+        )
         prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        if not 0 < len(prompts) <= choices.MAX_CHOICES or not all(prompts):
-            raise InvalidRequestError(f"prompt must be text, or up to {choices.MAX_CHOICES} texts, and none empty")
+        if not 0 < len(prompts) <= choices.MAX_CHOICES:
+            raise InvalidRequestError(f"prompt has {len(prompts)} texts; give from 1 to {choices.MAX_CHOICES}")
         inputs = (Completion(prompt, suffix=self.suffix, raw=self.raw) for prompt in prompts)
         # The reply has no place for thinking, so none is asked for.
-        return [
-            self._request(each, self.max_tokens, think=False, top_logprobs=self.logprobs, truncate=False)
-            for each in inputs
-        ]
+        rest = {"schema": self._schema(self.response_format), "top_logprobs": self.logprobs}
+        return [self._request(each, self.max_tokens, think=False, truncate=False, **rest) for each in inputs]
 
 
 class _Writer(choices.Writer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    _offset = 0
+    def __init__(self, request: Request, *, echo: bool) -> None:
+        self._unsent = request.input.prompt if echo and isinstance(request.input, Completion) else ""
+        self._offset = 0
 
     def whole(self, delta: Delta, done: Done) -> dict[str, Any]:
         return self.chunk(delta, done)
 
     def chunk(self, delta: Delta, done: Done | None = None) -> dict[str, Any]:
         logprobs = self._logprobs(delta) if delta.logprobs else None
-        return {"index": self.index, "text": delta.content, "logprobs": logprobs, "finish_reason": done and done.reason}
+        text, self._unsent = self._unsent + delta.content, ""
+        return {
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": done and ("length" if done.reason == "length" else "stop"),
+        }
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         entries = fields.logprobs(delta.logprobs)
@@ -62,4 +69,4 @@ class _Writer(choices.Writer):
 
 async def create(http: HttpRequest) -> Response:
     body = await read(http, CompletionBody)
-    return await choices.reply(http, body, body.requests(), _Writer)
+    return await choices.reply(http, body, body.requests(), partial(_Writer, echo=body.echo))

@@ -3,25 +3,34 @@
 import itertools
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from pannier.api import fields
+from pannier.api import fields, tools
 from pannier.api.answers import Events
+from pannier.api.body import encode
 from pannier.api.failures import Failure
-from pannier.api.http import encode, event
+from pannier.api.http import event
+from pannier.api.openai.shared import HEARTBEAT
 from pannier.chat.request import Delta, Done, Event, Logprob, Started, ToolCall, Usage
 
 Step = tuple[str, dict[str, Any]]  # an event's type, without "response.", and its fields
+Keep = Callable[[str, list[dict[str, Any]]], bool]  # stores a response by its id and output, and says whether it could
 
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "compaction": "cmp",
+}
 
 
 class ResponseWriter:
     """Builds one response, and the events that tell a client how it was built."""
 
-    def __init__(self, echo: dict[str, Any], namespaces: set[str]) -> None:
+    def __init__(self, echo: dict[str, Any], offer: tools.Offer, keep: Keep | None, *, compacts: bool) -> None:
         self._output: list[dict[str, Any]] = []
         self._response: dict[str, Any] = echo | {
             "id": f"resp_{secrets.token_hex(12)}",
@@ -33,12 +42,12 @@ class ResponseWriter:
             "usage": None,
             "error": None,
             "incomplete_details": None,
-            "previous_response_id": None,
-            "store": False,
+            "max_tool_calls": None,
             "background": False,
             "service_tier": "default",
         }
-        self._namespaces = namespaces
+        self._offer, self._keep, self._compacts = offer, keep, compacts
+        self._announced = False
         self._numbers = itertools.count()
         self._open = ""  # the type of the last item, while it is being filled
         self._place: dict[str, Any] = {}  # how its events name it
@@ -51,14 +60,25 @@ class ResponseWriter:
         return self._response
 
     async def stream(self, events: Events) -> AsyncGenerator[bytes, None]:
-        async with aclosing(events):
-            async for each in events:
-                # Each step is encoded before the next one changes the items that it refers to.
-                yield b"".join(map(self._event, self._steps(each)))
+        try:
+            async with aclosing(events):
+                async for each in events:
+                    # Each step is encoded before the next one changes the items that it refers to.
+                    yield b"".join(map(self._event, itertools.chain(self._announce(), self._steps(each))))
+        finally:
+            if self._response["status"] == "in_progress" and self._output:
+                list(self._close("incomplete"))
+                self._store()  # a client that stopped the answer still refers to what it has seen
+
+    def heartbeat(self) -> bytes:
+        """An event, since Codex gives up on a stream that has only comments."""
+        if self._response["status"] != "in_progress":
+            return HEARTBEAT
+        return b"".join(map(self._event, self._announce() or [("in_progress", {"response": self._response})]))
 
     def failed(self, failure: Failure) -> bytes:
         told = {"code": failure.code or "server_error", "message": failure.message, "param": None}
-        self._response.update(status="failed", error={"code": "server_error", "message": failure.message})
+        self._response.update(status="failed", error={"code": told["code"], "message": failure.message})
         # The nested copy is what makes OpenAI's own clients raise.
         error = event("error", sequence_number=next(self._numbers), **told, **failure.for_openai())
         return error + self._event(("failed", {"response": self._response}))
@@ -66,12 +86,23 @@ class ResponseWriter:
     def _event(self, step: Step) -> bytes:
         return event(f"response.{step[0]}", sequence_number=next(self._numbers), **step[1])
 
+    def _announce(self) -> list[Step]:
+        kinds, self._announced = () if self._announced else ("created", "in_progress"), True
+        return [(kind, {"response": self._response}) for kind in kinds]
+
+    def _store(self) -> None:
+        if self._keep:
+            self._response["store"] = self._keep(self._response["id"], self._output)
+
     def _steps(self, each: Event) -> Iterable[Step]:
         if isinstance(each, Started):
-            return [(kind, {"response": self._response}) for kind in ("created", "in_progress")]
+            return []
         return self._add(each) if isinstance(each, Delta) else self._finish(each)
 
     def _add(self, delta: Delta) -> Iterator[Step]:
+        if self._compacts:
+            yield from self._begin("compaction", encrypted_content=delta.content)
+            return
         self._unsent += delta.logprobs  # only text has a place for them
         if delta.thinking:
             yield from self._think(delta.thinking)
@@ -99,14 +130,17 @@ class ResponseWriter:
         yield "output_text.delta", self._place | {"delta": text, "logprobs": entries}
 
     def _call(self, call: ToolCall) -> Iterator[Step]:
-        namespace, _, rest = call.name.partition(".")
-        named = (
-            {"namespace": namespace, "name": rest} if rest and namespace in self._namespaces else {"name": call.name}
-        )
-        yield from self._begin("function_call", call_id=call.id, arguments="", **named)
-        self._output[-1]["arguments"] = arguments = encode(call.arguments).decode()
-        yield "function_call_arguments.delta", self._place | {"delta": arguments}
-        yield "function_call_arguments.done", self._place | {"arguments": arguments, "name": named["name"]}
+        named = {"name": call.name}
+        if namespace := self._offer.namespaces.get(call.name):
+            named = {"namespace": namespace, "name": call.name.removeprefix(f"{namespace}.")}
+        if call.name in self._offer.custom:
+            kind, key, text = "custom_tool_call", "input", tools.text_input(call)
+        else:
+            kind, key, text = "function_call", "arguments", encode(call.arguments).decode()
+        yield from self._begin(kind, call_id=call.id, **named, **{key: ""})
+        self._output[-1][key] = text
+        yield f"{kind}_{key}.delta", self._place | {"delta": text}
+        yield f"{kind}_{key}.done", self._place | {key: text, "name": named["name"]}
         yield from self._close()
 
     def _begin(self, kind: str, **content: Any) -> Iterator[Step]:
@@ -142,6 +176,7 @@ class ResponseWriter:
         self._response.update(status=status, completed_at=int(time.time()), usage=_usage(done.usage))
         if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._store()
         yield status, {"response": self._response}
 
 

@@ -1,146 +1,73 @@
-"""/v1/responses: the request. Nothing is stored, so each one brings its whole conversation."""
+"""/v1/responses and /v1/responses/compact: the routes, which join a request to what is stored."""
 
-from collections.abc import Iterator
-from itertools import groupby
-from typing import Any, Literal
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-from msgspec import Struct, field
+import msgspec
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from pannier.api import fields
-from pannier.api.answers import ask, whole
-from pannier.api.http import Framing, Stream, json_reply, read
-from pannier.api.openai import shared
+from pannier.api.answers import Events, ask, thinking_if_able, whole
+from pannier.api.body import encode
+from pannier.api.http import Framing, Stream, backend, exchange, hold, json_reply, read
+from pannier.api.openai import compaction
+from pannier.api.openai.response_body import ResponseBody
+from pannier.api.openai.response_items import Item
 from pannier.api.openai.response_writer import ResponseWriter
-from pannier.chat.request import Message, Request, Tool, ToolCall
-from pannier.errors import InvalidRequestError
+from pannier.chat import jobs
 
-
-class _Item(Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
-    role: str = "user"
-    content: shared.Content = ""
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str = ""
-    output: shared.Content = ""
-    summary: list[shared.ContentPart] = []
-    encrypted_content: str = ""
-
-    def message(self) -> Message:
-        if self.type == "function_call":
-            name = f"{self.namespace}.{self.name}" if self.namespace else self.name
-            return Message("assistant", tool_calls=(ToolCall(name, shared.arguments(self.arguments), self.call_id),))
-        if self.type == "function_call_output":
-            return fields.message("tool", shared.parts(self.output), tool_call_id=self.call_id)
-        if self.type == "reasoning":
-            readable = fields.message("assistant", shared.parts(self.content or self.summary))
-            return Message("assistant", thinking=self.encrypted_content or readable.content)
-        return fields.message(fields.role(self.role), shared.parts(self.content))
-
-
-class _Function(Struct):
-    name: str
-    type: Literal["function"] = "function"
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool | None = None
-
-
-class _Tool(Struct, omit_defaults=True):
-    type: Literal["function", "namespace"]
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool | None = None
-    tools: list[_Function] = []
-
-    def flattened(self) -> list[Tool]:
-        if self.type == "function":
-            return [Tool(self.name, self.description, self.parameters)]
-        return [Tool(f"{self.name}.{each.name}", each.description, each.parameters) for each in self.tools]
-
-
-class _Text(Struct):
-    format: shared.Format = field(default_factory=shared.Format)
-    verbosity: Literal["medium"] = "medium"
-
-
-class ResponseBody(shared.Sampled):
-    input: str | list[_Item] = ""
-    instructions: str | None = None
-    max_output_tokens: fields.Positive | None = None
-    tools: tuple[_Tool, ...] = ()
-    tool_choice: fields.Choice = "auto"
-    parallel_tool_calls: bool = True
-    text: _Text = field(default_factory=_Text)
-    reasoning: shared.Reasoning = field(default_factory=shared.Reasoning)
-    thinking_budget: fields.Count | None = None
-    truncation: Literal["auto", "disabled"] = "disabled"
-    include: tuple[str, ...] = ()
-    top_logprobs: int = 0
-    metadata: dict[str, str] = field(default_factory=dict)
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    background: Any = None
-    context_management: Any = None
-
-    def request(self) -> Request:
-        if self.previous_response_id or self.conversation:
-            raise InvalidRequestError("the server stores no responses; send the whole conversation in `input`")
-        fields.refuse(prompt=self.prompt, background=self.background, context_management=self.context_management)
-        if not self.input:
-            raise InvalidRequestError("input is empty; give a string or an array of items")
-        strict = any(tool.strict or any(each.strict for each in tool.tools) for tool in self.tools)
-        return self._request(
-            fields.conversation(self._messages()),
-            self.max_output_tokens,
-            tools=tuple(tool for each in self.tools for tool in each.flattened()),
-            tool_choice=fields.tool_choice(self.tool_choice, parallel=self.parallel_tool_calls, strict=strict),
-            schema=self.text.format.constraint(),
-            think=fields.think(self.reasoning.effort),
-            thinking_budget=self.thinking_budget,
-            top_logprobs=fields.top_logprobs("message.output_text.logprobs" in self.include, self.top_logprobs),
-            truncate=self.truncation == "auto",
-        )
-
-    def _messages(self) -> Iterator[Message]:
-        if self.instructions:
-            yield Message("system", self.instructions)
-        items = [_Item(content=self.input)] if isinstance(self.input, str) else self.input
-        for role, run in groupby((item.message() for item in items), key=lambda message: message.role):
-            messages = list(run)
-            yield from [_one_turn(messages)] if role == "assistant" else messages
-
-    def echo(self) -> dict[str, Any]:
-        """The fields that a response repeats."""
-        same = ["model", "instructions", "max_output_tokens", "tools", "parallel_tool_calls", "reasoning"]
-        same += ["temperature", "top_p", "top_logprobs", "truncation", "metadata"]
-        choice, format = self.tool_choice, self.text.format
-        schema = {"name": format.name, "schema": format.constraint()} if format.type == "json_schema" else {}
-        named = None if isinstance(choice, str) else {"type": "function", "name": fields.tool_choice(choice).name}
-        echoed = {name: getattr(self, name) for name in same}
-        return echoed | {"tool_choice": named or choice, "text": {"format": {"type": format.type, **schema}}}
-
-
-def _one_turn(run: list[Message]) -> Message:
-    """Reasoning, text and calls are items of their own here, but one turn to a model."""
-    return Message(
-        "assistant",
-        "\n".join(each.content for each in run if each.content),
-        "\n".join(each.thinking for each in run if each.thinking),
-        tuple(image for each in run for image in each.images),
-        tuple(call for each in run for call in each.tool_calls),
-    )
+_decode_item = msgspec.json.Decoder(Item).decode
 
 
 async def create(http: HttpRequest) -> Response:
     body = await read(http, ResponseBody)
-    events = ask(http, body.request())
-    writer = ResponseWriter(body.echo(), {tool.name for tool in body.tools if tool.type == "namespace"})
+    earlier, added = _recalled(http, body)
+    compacts = bool(added) and added[-1].type == "compaction_trigger"
+    writer, events = await _start(http, body, earlier, added, compacts=compacts)
     if body.stream:
-        return Stream(writer.stream(events), Framing(b"text/event-stream", writer.failed, shared.HEARTBEAT))
+        return Stream(writer.stream(events), Framing(b"text/event-stream", writer.failed, writer.heartbeat))
     return json_reply(writer.whole(*await whole(events)))
+
+
+async def compact(http: HttpRequest) -> Response:
+    body = await read(http, ResponseBody)
+    earlier, added = _recalled(http, body)
+    writer, events = await _start(http, body, earlier, added, compacts=True)
+    response = writer.whole(*await whole(events))
+    output = [*map(compaction.as_output, compaction.standing([*earlier, *added])), *response["output"]]
+    same = {name: response[name] for name in ("id", "created_at", "usage")}
+    return json_reply(same | {"object": "response.compaction", "output": output})
+
+
+async def _start(
+    http: HttpRequest, body: ResponseBody, earlier: list[Item], added: list[Item], *, compacts: bool
+) -> tuple[ResponseWriter, Events]:
+    items = [*earlier, *added]
+    request = await thinking_if_able(http, body.request(items))
+    echo = body.echo(request, await jobs.options(request, backend(http).store.get(request.model)))
+    if compacts:
+        keep = partial(_keep, http, "", compaction.standing(items))
+        events = compaction.summary(ask(http, compaction.request(request)))
+    else:
+        keep, events = partial(_keep, http, body.previous_response_id, added), ask(http, request)
+    return ResponseWriter(echo, body.offer(items), keep if body.store else None, compacts=compacts), events
+
+
+def _recalled(http: HttpRequest, body: ResponseBody) -> tuple[list[Item], list[Item]]:
+    """The conversation up to the previous response, and the input with each reference replaced by its item."""
+    size = 0
+
+    def recall(id: str) -> list[Item]:
+        nonlocal size
+        stored = backend(http).responses.recall(exchange(http).owner, id)
+        hold(http, size := size + sum(map(len, stored)))  # a short request could name one large item many times
+        return list(map(_decode_item, stored))
+
+    earlier = recall(body.previous_response_id)
+    return earlier, [each for item in body.items() for each in (recall(item.id) if item.is_reference else [item])]
+
+
+def _keep(http: HttpRequest, previous_id: str, inputs: Sequence[Item], id: str, outputs: list[dict[str, Any]]) -> bool:
+    by_id = {item["id"]: encode(item) for item in outputs}
+    return backend(http).responses.keep(exchange(http).owner, id, previous_id, list(map(encode, inputs)), by_id)

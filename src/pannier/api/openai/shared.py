@@ -12,7 +12,7 @@ HEARTBEAT = b": waiting\n\n"
 
 
 class Sampled(Struct):
-    """`top_k`, `min_p`, `repeat_penalty`, `options` and `keep_alive` are additions to OpenAI's fields."""
+    """OpenAI's fields, and those that clients send to other servers."""
 
     model: str = ""
     stream: bool = False
@@ -28,10 +28,40 @@ class Sampled(Struct):
     logit_bias: fields.Bias = {}
     options: dict[str, Any] = {}
     keep_alive: fields.KeepAlive = None
+    think: bool | fields.Effort | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     moderation: Any = None
+    # What clients send to constrain other servers.
+    json_schema: dict[str, Any] | str | None = None
+    guided_json: dict[str, Any] | str | None = None
+    structured_outputs: dict[str, Any] = {}
+    grammar: Any = None
+    guided_grammar: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+
+    def _think(self, *efforts: fields.Effort | None) -> bool | str | None:
+        return fields.think(*efforts, self.think, fields.thinking_in(self.chat_template_kwargs))
+
+    def _schema(self, format: "Format") -> dict[str, Any] | None:
+        outputs = self.structured_outputs
+        fields.refuse(
+            "describe the answer with a JSON Schema instead",
+            **{name: getattr(self, name) for name in ("grammar", "guided_grammar", "guided_regex", "guided_choice")},
+            structured_outputs=any(outputs.get(name) for name in ("grammar", "regex", "choice", "structural_tag")),
+        )
+        given = next(
+            (each for each in (self.json_schema, self.guided_json, outputs.get("json")) if each or each == {}), None
+        )
+        if given is None:
+            return fields.ANY_OBJECT if outputs.get("json_object") else format.constraint()
+        schema = body.decode(given.encode(), "the schema") if isinstance(given, str) else given
+        if not isinstance(schema, dict):
+            raise InvalidRequestError("the schema is not a JSON object; give a JSON Schema")
+        return schema
 
     def _request(self, input: Completion | tuple[Message, ...], max_tokens: int | None, **rest: Any) -> Request:
-        fields.refuse(moderation=self.moderation)
+        fields.refuse("moderate the text in your own program", moderation=self.moderation)
         options = fields.options(
             self.options,
             temperature=self.temperature,
@@ -46,7 +76,15 @@ class Sampled(Struct):
             num_predict=max_tokens,
         )
         keep_alive_s, bias = fields.keep_alive_s(self.keep_alive), fields.logit_bias(self.logit_bias)
-        return Request(self.model, input, options, keep_alive_s, logit_bias=bias, **rest)
+        return Request(
+            self.model,
+            input,
+            options,
+            keep_alive_s,
+            logit_bias=bias,
+            template_variables=self.chat_template_kwargs,
+            **rest,
+        )
 
 
 class _Schema(Struct):
@@ -56,17 +94,15 @@ class _Schema(Struct):
 class Format(Struct):
     """Chat nests the schema, responses do not."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema", "json", ""] = "text"
     name: str = "response"
     json_schema: _Schema | None = None
     schema: dict[str, Any] | None = None
 
     def constraint(self) -> dict[str, Any] | None:
-        if self.type == "text":
+        if self.type in ("text", ""):
             return None
         schema = self.json_schema.schema if self.json_schema else self.schema
-        if schema is None and self.type == "json_schema":
-            raise InvalidRequestError("the json_schema format has no schema; give one, or use json_object")
         return fields.ANY_OBJECT if schema is None else schema
 
 
@@ -75,11 +111,11 @@ class Reasoning(Struct):
 
 
 class _Url(Struct):
-    url: str
+    url: str = ""
 
 
 class ContentPart(Struct):
-    type: str
+    type: str = "text"
     text: str = ""
     refusal: str = ""
     image_url: str | _Url | None = None
@@ -87,10 +123,11 @@ class ContentPart(Struct):
     def part(self) -> fields.Part:
         if self.type in ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"):
             return self.text or self.refusal
-        if self.type in ("image_url", "input_image") and self.image_url:
+        if self.type in ("image_url", "input_image") and self.image_url is not None:
             return fields.image(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
         raise InvalidRequestError(
-            f"this content of type {self.type[:40]!r} is not supported; send text or an image_url"
+            f"this server cannot read content of type {self.type[:40]!r} as it is given; "
+            "send a file's text as text, and an image in a data URL"
         )
 
 
@@ -99,11 +136,3 @@ Content = str | list[ContentPart]
 
 def parts(content: Content) -> list[fields.Part]:
     return [content] if isinstance(content, str) else [each.part() for each in content]
-
-
-def arguments(text: str) -> dict[str, Any]:
-    """A tool call's arguments, which this dialect sends as JSON in a string."""
-    value = body.decode(text.encode(), "a tool call's `arguments`") if text.strip() else {}
-    if not isinstance(value, dict):
-        raise InvalidRequestError("a tool call's `arguments` must hold a JSON object")
-    return value

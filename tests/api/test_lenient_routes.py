@@ -1,0 +1,73 @@
+"""Requests that only a real server can show to be answered."""
+
+import json
+
+import pytest
+
+from pannier.api import body
+from pannier.api.http import zstd
+
+HELLO = [{"role": "user", "content": "hello"}]
+FORECAST = [{"role": "user", "content": "Forecast"}]
+
+
+def test_doubled_slash_reaches_the_route(server):
+    assert "models" in server.http.get(f"{server.url}//api//tags").json()
+
+
+@pytest.mark.parametrize(
+    ("frames", "cut", "status"), [(0, None, 200), (0, -3, 400), (body.MAX_BYTES // 2**20, None, 413)]
+)
+def test_zstd_body_is_unpacked_within_the_limit(server, agent, frames, cut, status):
+    packed = zstd.compress(b" " * 2**20) * frames + zstd.compress(json.dumps({"model": agent, "input": "Hi"}).encode())
+
+    reply = server.http.post("/v1/responses", content=packed[:cut], headers={"content-encoding": "zstd"})
+
+    assert reply.status_code == status
+
+
+def test_no_tokens_to_predict_means_no_limit(server, agent):
+    asked = {"model": agent, "messages": HELLO, "stream": False, "options": {"num_predict": 0, "repeat_penalty": 0}}
+
+    reply = server.http.post("/api/chat", json=asked).json()
+
+    assert reply["message"]["content"] == "Hello there, world 🌍"
+    assert reply["prompt_eval_cached_count"] == reply["prompt_cached_count"]
+
+
+def test_chat_names_a_call_as_the_tool_was_offered(server, agent):
+    def choice(**fields):
+        reply = server.http.post("/v1/chat/completions", json={"model": agent, "messages": FORECAST, **fields})
+        return reply.json()["choices"][0]
+
+    custom, old = (
+        choice(tools=[{"type": "custom", "custom": {"name": "weather"}}]),
+        choice(functions=[{"name": "weather", "parameters": {"type": "object"}}], think=False),
+    )
+
+    assert custom["message"]["tool_calls"][0]["custom"] == {"name": "weather", "input": "Tromsø"}
+    assert (old["message"]["function_call"]["name"], old["finish_reason"]) == ("weather", "function_call")
+
+
+def test_completion_echoes_its_prompt(server, agent):
+    reply = server.http.post("/v1/completions", json={"model": agent, "prompt": "Say: ", "echo": True, "max_tokens": 1})
+
+    assert (reply.json()["choices"][0]["text"], reply.json()["timings"]["predicted_n"]) == ("Say: Hello", 1)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_effort_is_passed_over_by_a_model_that_cannot_think(server, path):
+    effort = {"effort": "high"}
+    fields = {"reasoning": effort, "output_config": effort, "max_tokens": 1, "max_output_tokens": 1}
+
+    reply = server.http.post(
+        path, json={"model": server.model("tiny-llama"), "messages": HELLO, "input": "a", **fields}
+    )
+
+    assert reply.status_code == 200, reply.text
+
+
+def test_empty_text_has_an_embedding(server):
+    reply = server.http.post("/v1/embeddings", json={"model": server.model("minilm"), "input": ""})
+
+    assert len(reply.json()["data"][0]["embedding"]) == 384
