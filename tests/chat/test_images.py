@@ -4,7 +4,7 @@ import io
 import PIL.Image
 import pytest
 
-from pannier.chat import images, pixels
+from pannier.chat import images, media
 from pannier.errors import InvalidRequestError
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -12,7 +12,7 @@ RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
 def decoded(files, decoder=None):
     async def main():
-        async with (decoder or pixels.Decoder()).decoded(files) as found:
+        async with (decoder or media.Decoder()).decoded(files) as found:
             return found
 
     return asyncio.run(main())
@@ -25,7 +25,7 @@ def file_of(picture, format="PNG", **options):
 
 
 def pixel(image, x=0, y=0):
-    return PIL.Image.frombytes("RGB", (image.width, image.height), image.rgb).getpixel((x, y))
+    return PIL.Image.frombytes("RGB", (image.width, image.height), image.data).getpixel((x, y))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_every_kind_of_file_becomes_rgb_over_white(format, mode, colour, options
     assert pixel(image) == pytest.approx(expected, abs=4)
 
 
-@pytest.mark.parametrize(("size", "kept"), [((40, 30), (30, 40)), ((4000, 3000), (1500, 2000))])
+@pytest.mark.parametrize(("size", "kept"), [((40, 30), (30, 40)), ((4000, 3000), (1773, 2364))])
 def test_photo_is_turned_upright_and_scaled_to_the_bound(size, kept):
     photo, exif = PIL.Image.new("RGB", size, BLUE), PIL.Image.Exif()
     photo.paste(RED, (0, 0, size[0] // 2, size[1]))
@@ -98,21 +98,21 @@ def test_a_request_has_limits_of_its_own(size, count, message):
 
 
 def test_repeated_image_is_not_decoded_again():
-    decoder = pixels.Decoder()
+    decoder = media.Decoder()
 
     assert decoded([file_of(NOISE)], decoder)[0] is decoded([file_of(NOISE)], decoder)[0]
 
 
-def test_requests_wait_for_room_for_their_pixels_and_small_ones_pass_without_starving_a_large_one():
+def test_requests_wait_for_room_for_their_media_and_small_ones_pass_without_starving_a_large_one():
     async def main():
-        budget, holding = pixels.PixelBudget(), set()
+        budget, holding = media.Budget(), set()
 
         async def hold(name, millions):
             async with budget.hold(millions * 10**6):
                 holding.add(name)
                 await asyncio.Event().wait()
 
-        sizes = {"first": 60, "large": 100, "small": 40, "late": 40}
+        sizes = {"first": 180, "large": 415, "small": 120, "late": 120}
         tasks = {name: asyncio.create_task(hold(name, size)) for name, size in sizes.items()}
         await asyncio.sleep(0)
         before = set(holding)

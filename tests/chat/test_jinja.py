@@ -132,7 +132,7 @@ def test_tools_go_in_the_system_message_where_the_template_does_not_list_them():
 def test_template_that_wants_parts_gets_images_in_place_without_its_own_marker():
     part = "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}"
     source = EACH % ("User:{{ '' if m.content[0].type == 'image' else ' ' }}" + part)
-    messages, files = conversation.lift_images([Message("user", "a <image> [img] b", images=(b"1", b"2"))])
+    messages, files = conversation.lift_media([Message("user", "a <image> [img] b", images=(b"1", b"2"))])
 
     parts, _ = rendering.parts(rendering.Rendered(render(source, *messages)), files)
 

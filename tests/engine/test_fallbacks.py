@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability, Report
@@ -123,7 +124,7 @@ def test_projector_that_is_loaded_to_be_measured_gives_the_same(tmp_path, lose, 
 
     loaded = Measurer(files).answer(AskTraits()).projector
 
-    assert (loaded.image_max_tokens, loaded.non_causal) == (queried.image_max_tokens, queried.non_causal)
+    assert replace(loaded, size=0) == replace(queried, size=0, lower_limits={})
     assert 0 <= loaded.size - queried.size < MIB / 20
 
 

@@ -33,7 +33,7 @@ def good_guess(rng):
 def test_pool_is_never_overdrawn_and_every_request_ends_with_its_own_answer(memory, seed, slots, pool, grows):
     rng = random.Random(seed)
     world = Simulation(pool, slots, rng.choice([8, 64]), grows=grows, snapshots_kept=rng.random() < 0.8, **memory)
-    image = tile_cells(b"picture", 0, 12, 4) + tile_cells(b"picture", 1, 12, 12)
+    image = tile_cells(7, 0, 12, 4) + tile_cells(7, 1, 12, 12)
     stems, asked = [[], DOCUMENT[:70], DOCUMENT[:40] + image], {}
     for _ in range(25):
         stem = rng.choice(stems)

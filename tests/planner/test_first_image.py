@@ -17,7 +17,7 @@ from tests.support.workers import Worker
 @pytest.mark.parametrize(("architecture", "large_mib"), [("gemma3", 64), ("qwen2vl", 82)])
 def test_first_1080p_image_is_answered_on_two_unequal_devices_that_are_nearly_full(tmp_path, architecture, large_mib):
     weights = tiny.write(architecture, tmp_path, layers=6, width=256, feed_forward=1024)
-    projector = tiny.projector(architecture, tmp_path, text_width=256, image_size=896)
+    projector = tiny.projector(architecture, tmp_path, text_width=256, image_size=896, layers=1, most_tokens=2116)
     Image.linear_gradient("L").resize((1920, 1080)).save(picture := io.BytesIO(), "PNG")
     message = {"role": "user", "content": "What is this?", "images": [base64.b64encode(picture.getvalue()).decode()]}
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -16,7 +17,7 @@ from pannier.fleet.placing import Placer
 from pannier.planner.plan import HOST, MIB, Files, LoadOptions
 from pannier.settings import Settings
 from tests.planner.made_up import host
-from tests.support import tiny
+from tests.support import projectors, tiny
 from tests.support.workers import Worker
 
 # Every layer's weights, and every full layer's cache, are well above the tolerance.
@@ -71,16 +72,29 @@ def test_experts_and_layers_left_on_the_host_are_as_planned(placer, tmp_path):
     assert_as_planned(files, some, most)
 
 
-@pytest.mark.parametrize(("architecture", "image_max_tokens"), [("gemma3", 0), ("qwen2vl", 2116)])
-def test_projector_takes_what_was_planned_and_images_are_capped_to_it(placer, tmp_path, architecture, image_max_tokens):
-    projector = tiny.projector(architecture, tmp_path, image_size=896)
-    files = Files(str(tiny.write(architecture, tmp_path)), str(projector))
+@pytest.mark.parametrize(
+    ("architecture", "projector", "image_tokens", "spare_mib"),
+    [
+        ("gemma3", partial(tiny.projector, "gemma3", image_size=896), (0, 0), 1),
+        ("qwen2vl", partial(tiny.projector, "qwen2vl", layers=1, most_tokens=2304), (1024, 2304), 1),
+        ("llama", projectors.pixtral, (0, 1024), 1),
+        ("llama", projectors.gemma4, (0, 1120), 5),  # scaled up from the largest square
+        ("llama", projectors.whisper, (0, 0), 25),  # the spectrogram stays on the host
+    ],
+    ids=["gemma3", "qwen2vl", "pixtral", "gemma4", "whisper"],
+)
+def test_plan_covers_the_models_largest_image_and_audio(
+    placer, tmp_path, architecture, projector, image_tokens, spare_mib
+):
+    files = Files(str(tiny.write(architecture, tmp_path)), str(projector(tmp_path)))
     worker = next(device for device in placer.probe() if device.kind == "worker")
 
     plan = placer.plan(files, [worker, host()], SPREAD, 0)
 
-    assert plan.shares[0].projector > 4 * MIB and plan.placement.image_max_tokens == image_max_tokens
-    assert_as_planned(files, plan)
+    (real,), share = really_load(files, plan), plan.shares[0]
+    assert (plan.placement.image_min_tokens, plan.placement.image_max_tokens) == image_tokens
+    assert share.projector > 4 * MIB
+    assert -MIB < share.total - real["given"][share.id] < spare_mib * MIB
 
 
 def test_allocation_beyond_what_a_worker_has_fails_and_names_it(tmp_path):

@@ -115,6 +115,17 @@ def test_batch_holds_the_largest_non_causal_image(image_tokens, batch):
     assert plan(model, batch_tokens=64).shape.batch_tokens == batch
 
 
+@pytest.mark.parametrize(("host_gib", "limit"), [(64, 1120), (3.3, 560), (2.9, 280)])
+def test_images_lose_detail_only_when_nothing_else_fits_and_the_plan_says_so(host_gib, limit):
+    model = MadeUp(projector=Projector(2000 * MIB, 1120, True, lower_limits={280: 500 * MIB, 560: 1000 * MIB}))
+
+    found = search.plan(model, [host(host_gib)], LoadOptions(), 0)
+
+    assert found.fits and found.placement.image_max_tokens == limit <= found.shape.batch_tokens
+    assert found.host_share.projector == model.projector.size_at(limit)
+    assert any(f"at most {limit} tokens of the model's 1,120" in each for each in found.reasons) == (limit < 1120)
+
+
 @pytest.mark.parametrize(("causal", "batch"), [(False, 8192), (True, 512)])
 def test_embedding_model_can_read_its_longest_passage_with_an_output_per_token(causal, batch):
     shape = plan(MadeUp(pooling=True, causal=causal), card("a", 24)).shape

@@ -47,12 +47,20 @@ class Direct(ExitStack):
 
     def look(self, projector, pixels, before, after):
         """Start the sequence with text, an image (rows, columns, RGB bytes) and text; return the last logits."""
+        bitmap = lib.mtmd_bitmap_init(pixels.shape[1], pixels.shape[0], pixels.tobytes())
+        return self._take(projector, bitmap, before, after)
+
+    def listen(self, projector, samples, before, after):
+        """The same with audio, as float32 at the projector's rate."""
+        bitmap = lib.mtmd_bitmap_init_from_audio(len(samples), ffi.from_buffer("float[]", samples))
+        return self._take(projector, bitmap, before, after)
+
+    def _take(self, projector, bitmap, before, after):
         params = lib.mtmd_context_params_default()
         params.use_gpu, params.warmup, params.n_threads = False, False, 1
         vision = lib.mtmd_init_from_file(bytes(projector), self.model, params)
         assert vision, f"llama.cpp cannot load {projector}"
         self.callback(lib.mtmd_free, vision)
-        bitmap = lib.mtmd_bitmap_init(pixels.shape[1], pixels.shape[0], pixels.tobytes())
         self.callback(lib.mtmd_bitmap_free, bitmap)
         chunks = lib.mtmd_input_chunks_init()
         self.callback(lib.mtmd_input_chunks_free, chunks)

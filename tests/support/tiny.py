@@ -74,11 +74,22 @@ def lora(arch, folder, *, seed=1, rank=4, **overrides):
     return save(named(folder, f"{arch}-lora", (spec, seed, rank)), arch, metadata, tensors)
 
 
-def projector(arch, folder, *, text_width=Spec.width, width=64, layers=2, feed_forward=128, image_size=224, seed=2):
+def projector(
+    arch,
+    folder,
+    *,
+    text_width=Spec.width,
+    width=64,
+    layers=2,
+    feed_forward=128,
+    image_size=224,
+    seed=2,
+    most_tokens=None,
+):
     """Write a projector for a gemma3 or qwen2vl model of width `text_width`.
 
     For gemma3 every image is (image_size / 56)² tokens, 16 by default. For qwen2vl it is one token per 28 x 28 pixels,
-    at least 8 and at most 4,096.
+    at least 8 and at most `most_tokens`, or 4,096.
     """
     draw, patch = Draw(seed), 14
     vision = {
@@ -89,6 +100,7 @@ def projector(arch, folder, *, text_width=Spec.width, width=64, layers=2, feed_f
         "attention.head_count": width // HEAD,
         "attention.layer_norm_epsilon": 1e-6,
         "image_size": image_size,
+        "image_max_pixels": most_tokens and most_tokens * (2 * patch) ** 2,
         "patch_size": patch,
         "image_mean": [0.5] * 3,
         "image_std": [0.5] * 3,

@@ -18,7 +18,7 @@ Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 KeepAlive = float | str | None
 Bias = dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")], float]
 Effort = Annotated[str, Meta(max_length=64)]
-Part = str | bytes  # text, or an image file
+Part = str | bytes  # text, or an image or audio file
 
 ANY_OBJECT = {"type": "object"}
 
@@ -87,16 +87,16 @@ def top_logprobs(wanted: bool, count: int) -> int | None:
 
 
 def image(text: str) -> bytes:
-    """An image file from base64, bare or in a data URL. Nothing is ever fetched."""
+    """An image or audio file from base64, bare or in a data URL. Nothing is ever fetched."""
     if text[:5].lower() == "data:":
         text = text.partition(";base64,")[2] if ";base64," in text else text
     elif "://" in text[:16]:
-        raise InvalidRequestError("the server does not fetch images; send the file in base64, as a data URL")
+        raise InvalidRequestError("the server does not fetch images or audio; send the file in base64, as a data URL")
     try:
         digits = text.translate(_BASE64)
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
-        raise InvalidRequestError("an image is not valid base64; send the file's bytes in standard base64") from None
+        raise InvalidRequestError("an image or a clip is not valid base64; send its bytes in standard base64") from None
 
 
 def images(texts: Iterable[str | None]) -> tuple[bytes, ...]:

@@ -69,6 +69,13 @@ def is_local(request: Request) -> bool:
 
 async def read(request: Request, kind: type[T]) -> T:
     """Read the body as JSON, whatever its Content-Type: `curl -d` calls it a form."""
+    text = await read_bytes(request)
+    if len(text) > allowance.LARGE_BYTES:
+        return await asyncio.to_thread(body.parse, text, kind)
+    return body.parse(text, kind)
+
+
+async def read_bytes(request: Request) -> bytes:
     encoding = request.headers.get("content-encoding", "").lower()
     if encoding in ("gzip", "x-gzip", "deflate", "br", "compress"):  # some clients put a charset here
         raise HttpError(415, f"the request body is compressed with {encoding}; send plain JSON, or use zstd")
@@ -82,10 +89,7 @@ async def read(request: Request, kind: type[T]) -> T:
                 patience.reschedule(asyncio.get_running_loop().time() + connection.PATIENCE_S)
     except TimeoutError:
         raise HttpError(408, f"the request body stalled for {connection.PATIENCE_S:g} s; send it again") from None
-    text = await _unpacked(request, b"".join(chunks)) if encoding == "zstd" else b"".join(chunks)
-    if len(text) > allowance.LARGE_BYTES:
-        return await asyncio.to_thread(body.parse, text, kind)
-    return body.parse(text, kind)
+    return await _unpacked(request, b"".join(chunks)) if encoding == "zstd" else b"".join(chunks)
 
 
 async def _unpacked(request: Request, packed: bytes) -> bytes:

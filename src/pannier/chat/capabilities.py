@@ -9,7 +9,7 @@ from pannier.chat.templates.choosing import Source
 from pannier.settings import Settings
 from pannier.store.model import StoredModel
 
-_ORDER = ("completion", "embedding", "vision", "tools", "thinking", "insert")
+_ORDER = ("completion", "embedding", "vision", "audio", "tools", "thinking", "insert")
 _POOLING_NONE, _POOLING_RANK = 0, 4
 _INFILL_KEYS = ("tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id")
 
@@ -46,8 +46,17 @@ def abilities(model: StoredModel, prefer_go: bool | None) -> Abilities:
     for_tools = str(header.metadata.get("tokenizer.chat_template.tool_use", plain))
     source, with_tools = (choosing.choose(model, prefer_go, text) for text in (plain, for_tools))
     found = {"completion", *(choosing.abilities(with_tools) if with_tools else ())}
-    if model.projector or header.of_architecture("vision.block_count"):
-        found.add("vision")
+    found |= _senses(model)
     if ".Suffix" in (model.template or "") or any(key in header.metadata for key in _INFILL_KEYS):
         found.add("insert")
     return Abilities(frozenset(found), source or with_tools, with_tools, header.architecture, ranks=False)
+
+
+def _senses(model: StoredModel) -> set[str]:
+    if projector := model.projector_header:
+        found = {kind for kind in ("vision", "audio") if projector.metadata.get(f"clip.has_{kind}_encoder")}
+    else:
+        found = {kind for kind in ("vision", "audio") if model.header.of_architecture(f"{kind}.block_count")}
+    if model.header.architecture == "gemma3n":  # llama.cpp passes over its audio tower
+        found.discard("audio")
+    return found or ({"vision"} if projector else set())

@@ -51,8 +51,8 @@ def of_completion(completion: Completion, model: StoredModel) -> list[Message]:
     return [*system, *stored, Message("user", completion.prompt, images=completion.images)]
 
 
-def lift_images(messages: Sequence[Message]) -> tuple[tuple[Message, ...], list[bytes]]:
-    """Return the messages with a placeholder for each image, and the image files by their numbers."""
+def lift_media(messages: Sequence[Message]) -> tuple[tuple[Message, ...], list[bytes]]:
+    """Return the messages with a placeholder for each image or clip, and the files by their numbers."""
     lifted: list[Message] = []
     files: list[bytes] = []
     for message in messages:

@@ -59,7 +59,7 @@ class Generation:
         return Done(self.ended, usage, self._answer.stop_string, context=context)
 
     async def _context(self, session: Session) -> tuple[int, ...]:
-        """The ids of the text so far. Images have none."""
+        """The ids of the text so far. Images and audio have none."""
         if self._answer.stop_string is None:
             written = [token.id for token in self._answer.tokens]
         else:  # the stop string may have begun inside a token

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 MAX_FILE_PIXELS = 64_000_000
-MAX_KEPT_PIXELS = 3_000_000  # about what the hungriest projectors take
+MAX_KEPT_PIXELS = 2048 * 2048  # 4,096 tokens of 32 x 32 pixels, the most that a plan gives an image
 MAX_KEPT_SIDE = 8192
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 

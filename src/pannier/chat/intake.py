@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pannier.chat import conversation
+from pannier.chat import conversation, media
 from pannier.chat.capabilities import Abilities, abilities
 from pannier.chat.output.formats import PLAIN, Format
 from pannier.chat.request import Completion, Message, Request, ThinkLevel
@@ -24,7 +24,7 @@ class Accepted(Struct, frozen=True):
     conversation: Conversation
     source: Source | None  # None: the text is raw, or goes between the model's infill tokens
     format: Format
-    image_files: list[bytes]
+    media_files: list[bytes]
 
 
 def is_empty(request: Request) -> bool:
@@ -59,9 +59,8 @@ def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Acce
         _check_renderer(model, able)
         source = (able.source_with_tools if request.tools else able.source) or choosing.builtin("chatml")
         format, messages = source.format, conversation.of_chat(given, model)
-    lifted, files = conversation.lift_images(messages)
-    if files and "vision" not in able.capabilities:
-        raise InvalidRequestError(f'"{request.model}" does not support images; choose a model with vision')
+    lifted, files = conversation.lift_media(messages)
+    media.check_supported(request.model, able.capabilities, files)
     return Accepted(request, Conversation(lifted, request.tools, _think(request, format, able)), source, format, files)
 
 

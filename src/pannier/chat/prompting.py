@@ -14,7 +14,7 @@ from pannier.chat.output.grammar import Constraint, constrain
 from pannier.chat.rendering import Rendered
 from pannier.chat.request import Completion, Message, ToolChoice
 from pannier.chat.templates.choosing import go_template
-from pannier.engine.ipc.work import Image, Prompt
+from pannier.engine.ipc.work import Media, Prompt
 from pannier.errors import InvalidRequestError, PromptTooLongError
 from pannier.fleet.session import Session
 
@@ -32,9 +32,9 @@ class Built(Struct, frozen=True):
 
 
 class Prompter:
-    def __init__(self, accepted: Accepted, images: Sequence[Image], session: Session, context_tokens: int) -> None:
+    def __init__(self, accepted: Accepted, media: Sequence[Media], session: Session, context_tokens: int) -> None:
         self._accepted, self._request = accepted, accepted.request
-        self._images = images
+        self._media = media
         self._session = session
         self._context_tokens = context_tokens
 
@@ -81,7 +81,7 @@ class Prompter:
         if thought and (tags := self._accepted.format.thinking) and not tags.is_open(answer_start):
             answer_start += tags.open
         rendered = replace(rendered, text=answer_start + thought)
-        parts, marks = rendering.parts(rendered, self._images)
+        parts, marks = rendering.parts(rendered, self._media)
         try:
             prompt = await self._session.tokenize(
                 parts, marks=marks, most_tokens=self._context_tokens if to_fit else None
@@ -101,8 +101,8 @@ class Prompter:
             return Rendered(messages[0].content)
         chat = replace(self._accepted.conversation, messages=messages)
         rendered = rendering.render(source.load(facts), chat, with_marks=with_marks and not facts.can_rewind)
-        if self._images:
-            rendering.check_images_shown(messages, rendered.text)
+        if self._media:
+            rendering.check_media_shown(messages, rendered.text)
         return rendered
 
     def _infill(self, given: Completion) -> str:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pannier.chat.images import PLACEHOLDER
 from pannier.chat.request import Message, ToolCall
 from pannier.chat.templates.interface import Conversation, Template
-from pannier.engine.ipc.work import Image
+from pannier.engine.ipc.work import Media
 from pannier.errors import InvalidRequestError
 
 _UNKNOWN = f"\u2603{secrets.token_hex(8)}"  # text that no conversation holds, and that starts as few texts do
@@ -68,20 +68,20 @@ def _shared_length(one: str, other: str) -> int:
     return bisect_left(range(len(one)), True, key=lambda last: not other.startswith(one[: last + 1]))
 
 
-def parts(rendered: Rendered, images: Sequence[Image]) -> tuple[list[str | Image], list[int]]:
-    """The text with its images in their places, and the marks as offsets into the text alone."""
-    if not images:
+def parts(rendered: Rendered, media: Sequence[Media]) -> tuple[list[str | Media], list[int]]:
+    """The text with its media in their places, and the marks as offsets into the text alone."""
+    if not media:
         return [rendered.text], list(rendered.marks)
     pieces = PLACEHOLDER.split(rendered.text)
-    mixed = [images[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
+    mixed = [media[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
     marks = [len(PLACEHOLDER.sub("", rendered.text[:mark])) for mark in rendered.marks]
     return [part for part in mixed if part != ""], marks
 
 
-def check_images_shown(messages: Sequence[Message], text: str) -> None:
+def check_media_shown(messages: Sequence[Message], text: str) -> None:
     sent = {number for message in messages for number in PLACEHOLDER.findall(message.content)}
     if missing := sent - set(PLACEHOLDER.findall(text)):
         raise InvalidRequestError(
-            f"the model's template leaves out the message with image {min(map(int, missing)) + 1}; "
-            "put the image in a user's message"
+            f"the model's template leaves out the message with image or audio {min(map(int, missing)) + 1}; "
+            "put it in a user's message"
         )

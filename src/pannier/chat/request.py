@@ -32,7 +32,7 @@ class Message(Struct, frozen=True):
     role: Role
     content: str = ""  # each "[img]" takes the next image; the others go in front
     thinking: str = ""
-    images: tuple[bytes, ...] = ()  # image files
+    images: tuple[bytes, ...] = ()  # image and audio files: Ollama's field holds both
     tool_calls: tuple[ToolCall, ...] = ()
     tool_name: str = ""
     tool_call_id: str = ""

@@ -13,11 +13,11 @@ from pannier.chat.capabilities import Abilities, abilities
 from pannier.chat.generation import Generation
 from pannier.chat.images import PLACEHOLDER
 from pannier.chat.intake import Accepted
-from pannier.chat.pixels import Decoder
+from pannier.chat.media import Decoder
 from pannier.chat.preparation import Preparation
 from pannier.chat.prompting import Prompter
 from pannier.chat.request import Done, Embeddings, Event, Request, Scores, Started, Usage
-from pannier.engine.ipc.work import Image, Passages, Vectors
+from pannier.engine.ipc.work import Media, Passages, Vectors
 from pannier.errors import InvalidRequestError
 from pannier.fleet.fleet import Fleet
 from pannier.fleet.session import Session
@@ -33,7 +33,7 @@ MAX_TOKENIZED_CHARS = 2_000_000  # llama.cpp takes about 70 bytes for each
 class Service:
     def __init__(self, settings: Settings, store: Store, fleet: Fleet) -> None:
         self._settings, self._store, self._fleet = settings, store, fleet
-        self._images = Decoder()
+        self._decoder = Decoder()
 
     async def generate(self, request: Request, shared: Preparation | None = None) -> AsyncGenerator[Event, None]:
         """Every refusal that can be known is raised before Started. Close the generator to cancel.
@@ -51,7 +51,7 @@ class Service:
             built = await shared.once("prompt", partial(prompter.fitted, options.num_predict))
             if request.render_only:
                 text = PLACEHOLDER.sub(r"[img-\1]", built.text)
-                done = Done("stop", rendered=text, image_count=len(built.prompt.images))
+                done = Done("stop", rendered=text, image_count=len(built.prompt.media))
             else:
                 # An answer that outgrows the memory of the moment asks for more. Only its context may cut it short.
                 most = session.context_tokens if request.shift else session.facts.trained_tokens
@@ -158,16 +158,16 @@ class Service:
     ) -> AsyncIterator[tuple[Accepted, Prompter, Session, int]]:
         """Check the request, then hold its model. The last value is the wait for that, in nanoseconds."""
 
-        async def accept() -> tuple[Accepted, list[Image]]:
+        async def accept() -> tuple[Accepted, list[Media]]:
             work = partial(intake.accept, request, model, self._settings.go_template)
             accepted = await budget.run(work, intake.size(request))
-            return accepted, await shared.held.enter_async_context(self._images.decoded(accepted.image_files))
+            return accepted, await shared.held.enter_async_context(self._decoder.decoded(accepted.media_files))
 
         async with shared:
-            accepted, images = await shared.once("input", accept)
+            accepted, media = await shared.once("input", accept)
             asked, load_options = perf_counter_ns(), jobs.load_options(options)
             async with self._fleet.open(model, load_options, request.keep_alive_s, request.client) as session:
-                prompter = Prompter(accepted, images, session, self._context_tokens(options, session.context_tokens))
+                prompter = Prompter(accepted, media, session, self._context_tokens(options, session.context_tokens))
                 yield accepted, prompter, session, perf_counter_ns() - asked
 
     async def _read(

@@ -130,4 +130,5 @@ def _summary(plan: Plan, longest_tokens: int) -> Iterator[str]:
         otherwise = f", and {longest_tokens:,} if it is placed again" if longest_tokens > context else ""
         yield f"The largest context is {context:,} tokens as it is placed here{otherwise}."
     if plan.placement.image_max_tokens:
-        yield f"Images are scaled to at most {plan.placement.image_max_tokens:,} tokens."
+        least = f"at least {plan.placement.image_min_tokens:,} and " if plan.placement.image_min_tokens else ""
+        yield f"Images are scaled to {least}at most {plan.placement.image_max_tokens:,} tokens."

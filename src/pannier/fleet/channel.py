@@ -22,7 +22,7 @@ class Channel:
         self.request_id = request_id
         self.results: deque[Result] = deque()
         self.needs_steps = False  # so the runner's loop must move, not only its side threads
-        self.digests: set[bytes] = set()  # of the images that the runner keeps for it
+        self.digests: set[bytes] = set()  # of the media that the runner keeps for it
         self._on_progress = on_progress
         self._tokens = 0
         self._lost = False

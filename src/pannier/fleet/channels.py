@@ -21,7 +21,7 @@ class RunnerConnection:
         self.is_open = True
         self._send = send
         self._ids = itertools.count()
-        self._image_users: Counter[bytes] = Counter()
+        self._media_users: Counter[bytes] = Counter()
 
     def ask(
         self, request_id: int, make: Callable[[int], protocol.Command], on_progress: Callable[[], None] | None
@@ -30,7 +30,7 @@ class RunnerConnection:
         command = make(channel.id)
         channel.needs_steps = isinstance(command, protocol.Generate | protocol.Embed)
         self.channels[channel.id] = channel
-        self._send(self._without_pixels(command, channel) if isinstance(command, protocol.Generate) else command)
+        self._send(self._without_data(command, channel) if isinstance(command, protocol.Generate) else command)
         return channel
 
     def cancel(self, channel: Channel) -> None:
@@ -54,21 +54,21 @@ class RunnerConnection:
             channel.lose()
         return {channel.request_id for channel in channels}
 
-    def _without_pixels(self, command: protocol.Generate, channel: Channel) -> protocol.Generate:
-        """Send the job's images that the runner lacks, so that requests which share one share its pixels too."""
+    def _without_data(self, command: protocol.Generate, channel: Channel) -> protocol.Generate:
+        """Send the job's media that the runner lacks, so that requests which share one share its data too."""
         prompt = command.job.prompt
-        for digest, image in {image.digest: image for image in prompt.images}.items():
-            if not self._image_users[digest]:
-                self._send(protocol.Pixels(image))
-            self._image_users[digest] += 1
+        for digest, media in {each.digest: each for each in prompt.media}.items():
+            if not self._media_users[digest]:
+                self._send(protocol.KeepMedia(media))
+            self._media_users[digest] += 1
             channel.digests.add(digest)
-        prompt = replace(prompt, images=[replace(image, rgb=b"") for image in prompt.images])
+        prompt = replace(prompt, media=[replace(each, data=b"") for each in prompt.media])
         return replace(command, job=replace(command.job, prompt=prompt))
 
     def _remove(self, channel: Channel) -> None:
         del self.channels[channel.id]
         for digest in channel.digests:
-            self._image_users[digest] -= 1
-            if not self._image_users[digest]:
-                del self._image_users[digest]
-                self._send(protocol.DropPixels(digest))
+            self._media_users[digest] -= 1
+            if not self._media_users[digest]:
+                del self._media_users[digest]
+                self._send(protocol.DropMedia(digest))

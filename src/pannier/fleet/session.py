@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pannier.engine.ipc import protocol
-from pannier.engine.ipc.work import Facts, Image, Job, Output, Passages, Prompt, Vectors
+from pannier.engine.ipc.work import Facts, Job, Media, Output, Passages, Prompt, Vectors
 from pannier.errors import PannierError
 from pannier.fleet.channel import Channel, RunnerLostError
 from pannier.fleet.channels import RunnerConnection
@@ -51,18 +51,18 @@ class Session:
 
     async def tokenize(
         self,
-        parts: list[str | Image],
+        parts: list[str | Media],
         *,
         marks: Sequence[int] = (),
         add_special: bool = True,
         most_tokens: int | None = None,
     ) -> Prompt:
         """Special tokens in the text are parsed. Marks are offsets into the text parts, joined."""
-        sizes = [replace(part, rgb=b"") if isinstance(part, Image) else part for part in parts]
+        sizes = [replace(part, data=b"") if isinstance(part, Media) else part for part in parts]
         reply = await self._ask(
             lambda id_: protocol.Tokenize(id_, sizes, list(marks), add_special, most_tokens), protocol.Tokenized
         )
-        return replace(reply.prompt, images=[part for part in parts if isinstance(part, Image)])
+        return replace(reply.prompt, media=[part for part in parts if isinstance(part, Media)])
 
     async def detokenize(self, tokens: list[int]) -> bytes:
         return (await self._ask(lambda id_: protocol.Detokenize(id_, tokens), protocol.Detokenized)).text

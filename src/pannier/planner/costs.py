@@ -32,9 +32,14 @@ class Survey(Struct, frozen=True):
 
 
 class Projector(Struct, frozen=True):
-    size: int  # weights, and the graph of the largest image
+    size: int  # weights, and the graph of the largest image or audio segment
     image_max_tokens: int  # 0 where the projector fixes the size
     non_causal: bool  # an image must then be prefilled in one batch
+    image_min_tokens: int = 0  # smaller images are scaled up
+    lower_limits: dict[int, int] = {}  # the size with each lower limit on an image's tokens
+
+    def size_at(self, image_max_tokens: int) -> int:
+        return self.lower_limits.get(image_max_tokens, self.size)
 
 
 class Traits(Struct, frozen=True):

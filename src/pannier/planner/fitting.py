@@ -76,6 +76,7 @@ class Fitter:
     def _share(self, device: Device, placement: Placement, shape: ContextShape, usage: Usage) -> Share:
         traits, counts = self.costs.traits, dict(placement.layers)
         on_host = device.id == HOST
+        projector = traits.projector if placement.projector_device == device.id else None
         return Share(
             device.id,
             device.name,
@@ -84,7 +85,7 @@ class Fitter:
             weights=usage.weights,
             cache=usage.cache,
             compute=usage.compute,
-            projector=traits.projector.size if traits.projector and placement.projector_device == device.id else 0,
+            projector=projector.size_at(placement.image_max_tokens) if projector else 0,
             reserve=device.reserve_bytes + (shape.max_outputs * traits.output_row_bytes if on_host else 0),
         )
 

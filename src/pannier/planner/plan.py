@@ -72,8 +72,9 @@ class Placement(Struct, frozen=True):
 
     layers: tuple[tuple[str, int], ...] = ()  # (device id, count) in layer order; earlier layers stay on the host
     projector_device: str = HOST
-    image_max_tokens: int = 0  # the largest image that was measured; 0 where the projector fixes the size, or is none
+    image_max_tokens: int = 0  # the largest image that is planned for; 0 where the projector fixes the size, or is none
     host_experts: int = 0  # the experts of this many first layers stay on the host, wherever the layers are
+    image_min_tokens: int = 0
 
     @property
     def device_ids(self) -> tuple[str, ...]:

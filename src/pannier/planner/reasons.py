@@ -11,7 +11,7 @@ from pannier.units import format_size
 def explain(plan: Plan, fitter: Fitter, options: LoadOptions) -> tuple[str, ...]:
     main = _on_host(plan, fitter, options) if plan.fits else [_shortfall(plan, fitter)]
     problems = (f"{device.name} is not used: {device.problem}." for device in fitter.devices if device.problem)
-    return (*main, *problems, *_cache(plan, fitter, options))
+    return (*main, *_detail(plan, fitter), *problems, *_cache(plan, fitter, options))
 
 
 def _shortfall(plan: Plan, fitter: Fitter) -> str:
@@ -45,8 +45,17 @@ def _on_host(plan: Plan, fitter: Fitter, options: LoadOptions) -> Iterator[str]:
         )
     if host.projector:
         yield (
-            f"The projector is on the CPU, where images are slow, because no device has its "
+            f"The projector is on the CPU, where it is slow, because no device has its "
             f"{format_size(host.projector)} left beside the layers; that much more on one device would move it."
+        )
+
+
+def _detail(plan: Plan, fitter: Fitter) -> Iterator[str]:
+    projector, limit = fitter.costs.traits.projector, plan.placement.image_max_tokens
+    if plan.fits and projector and limit < projector.image_max_tokens:
+        yield (
+            f"Images lose detail: they get at most {limit:,} tokens of the model's {projector.image_max_tokens:,}, "
+            "because the memory for larger ones is not free; free some, or use a smaller quantisation or context."
         )
 
 

@@ -2,11 +2,12 @@
 
 import bisect
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from pannier.planner import choice, packing, reasons, shapes
-from pannier.planner.costs import Costs, Survey
+from pannier.planner.costs import Costs, Survey, Traits
 from pannier.planner.fitting import Fitter
 from pannier.planner.plan import HOST, MIB, ContextShape, Device, LoadOptions, Placement, Plan
 
@@ -18,10 +19,11 @@ Packer = Callable[[Survey, dict[str, int]], packing.Packing | None]
 
 def plan(costs: Costs, devices: Sequence[Device], options: LoadOptions, min_tokens: int) -> Plan:
     """The best plan whose pool holds `min_tokens`. Failing that, the nearest, with `fits` false."""
-    search = _Search(costs, devices, options, min_tokens)
-    found = search.best()
-    if found.fits:
-        found = search.fitter.completed(search.with_rollback(found))
+    for image_max_tokens in _image_limits(costs.traits):
+        search = _Search(costs, devices, options, min_tokens, image_max_tokens)
+        if (found := search.best()).fits:
+            found = search.fitter.completed(search.with_rollback(found))
+            break
     return replace(found, reasons=reasons.explain(found, search.fitter, options))
 
 
@@ -29,16 +31,30 @@ def largest_context(costs: Costs, devices: Sequence[Device], options: LoadOption
     """The longest request that any placement could hold, up to the trained length. 0 if nothing fits."""
     traits = costs.traits
     longest = min(traits.trained_tokens, shapes.passage_tokens(traits)) if traits.pooling else traits.trained_tokens
-    if _Search(costs, devices, options, longest).on_host().fits:
+    search = partial(_Search, costs, devices, options, image_max_tokens=_image_limits(traits)[-1])
+    if search(longest).on_host().fits:
         return longest
     pools = [shapes.POOL_STEP, *shapes.round_pools(0, longest - 1), longest]
-    fitting = bisect.bisect(pools, False, key=lambda pool: not _Search(costs, devices, options, pool).best().fits)
+    fitting = bisect.bisect(pools, False, key=lambda pool: not search(pool).best().fits)
     return min(longest, plan(costs, devices, options, pools[fitting - 1]).context) if fitting else 0
 
 
+def _image_limits(traits: Traits) -> list[int]:
+    """The model's own first. Detail is given up last of all: every other saving costs only time."""
+    projector = traits.projector
+    return [projector.image_max_tokens, *sorted(projector.lower_limits, reverse=True)] if projector else [0]
+
+
 class _Search:
-    def __init__(self, costs: Costs, devices: Sequence[Device], options: LoadOptions, min_tokens: int) -> None:
+    def __init__(
+        self, costs: Costs, devices: Sequence[Device], options: LoadOptions, min_tokens: int, image_max_tokens: int
+    ) -> None:
         self.costs, self.traits, self.host = costs, costs.traits, devices[-1]
+        self.all_on_host = Placement(image_max_tokens=image_max_tokens)
+        if projector := self.traits.projector:
+            self.all_on_host = replace(self.all_on_host, image_min_tokens=projector.image_min_tokens)
+            limited = replace(projector, size=projector.size_at(image_max_tokens), image_max_tokens=image_max_tokens)
+            self.traits = replace(self.traits, projector=limited)
         self.fitter = Fitter(costs, devices)
         self.options = replace(options, cache_type=_cache_type(costs, options))
         self.devices = choice.ranked(choice.allowed(devices, options))
@@ -47,7 +63,6 @@ class _Search:
             min(wished_layers, self.traits.layer_count) if wished_layers >= 0 else self.traits.layer_count
         )
         self.least_pool = shapes.padded(min(options.pool_tokens or 0, self.traits.trained_tokens) or min_tokens)
-        self.image_max_tokens = self.traits.projector.image_max_tokens if self.traits.projector else 0
 
     def best(self) -> Plan:
         useful = min(shapes.USEFUL_POOL, shapes.padded(self.traits.trained_tokens))
@@ -60,10 +75,9 @@ class _Search:
         return on_host if on_host.fits else nearest or on_host
 
     def on_host(self) -> Plan:
-        placement = Placement(image_max_tokens=self.image_max_tokens)
         for pool in self._pools(max(shapes.FIRST_HOST_POOL, shapes.power_above(self.least_pool)), 0):
             for shape in shapes.ladder(self.traits, self.options, pool):
-                if (found := self.fitter.check(placement, shape)).fits:
+                if (found := self.fitter.check(self.all_on_host, shape)).fits:
                     return found
         return found
 
@@ -163,7 +177,9 @@ class _Search:
                 break
             tried.append(packed)
             layers = tuple(reversed(packed.counts.items()))
-            placement = Placement(layers, projector_device, self.image_max_tokens, packed.host_experts)
+            placement = replace(
+                self.all_on_host, layers=layers, projector_device=projector_device, host_experts=packed.host_experts
+            )
             found = self.fitter.check(placement, shape)
             spare = self.fitter.spare(found.shares)
             overdrawn = [device_id for device_id in packed.used if spare[device_id] < 0]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from pannier.engine.llama import loading, vision
+from pannier.engine.ipc import work
+from pannier.engine.llama import loading, tiles
 from pannier.engine.llama.library import ffi, lib
 from pannier.planner.plan import Files, Placement
 from pannier.store.header import read_header
@@ -45,7 +46,7 @@ def test_projector_matches_transformers(name, tmp_path, imported):
     with (
         closing(loading.load_model(files, placement, dry=True)) as loaded,
         ffi.gc(loading.load_projector(files, loaded, placement, 1), lib.mtmd_free) as encoder,
-        vision.split(encoder, size, size, checkpoints.picture().tobytes()) as parts,
+        tiles.split(encoder, work.Image(b"", size, size, checkpoints.picture().tobytes()), with_data=True) as parts,
     ):
         assert lib.mtmd_encode_chunk(encoder, parts[1]) == 0
         data = ffi.buffer(lib.mtmd_get_output_embd(encoder), 4 * len(expected) * checkpoints.WIDTH)

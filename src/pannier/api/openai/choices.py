@@ -22,7 +22,7 @@ from pannier.errors import InvalidRequestError
 
 MAX_CHOICES = 128
 
-_FRAMING = Framing(b"text/event-stream", lambda failure: data(failure.for_openai()), lambda: HEARTBEAT)
+FRAMING = Framing(b"text/event-stream", lambda failure: data(failure.for_openai()), lambda: HEARTBEAT)
 
 
 class _StreamOptions(Struct):
@@ -70,7 +70,7 @@ async def reply(
         "system_fingerprint": f"pannier-{__version__}",
     }
     if body.stream:
-        return Stream(_chunks(body, head, answers, writers), _FRAMING)
+        return Stream(_chunks(body, head, answers, writers), FRAMING)
     results = await whole_each(answers)
     choices = [{"index": index, **writers[index].whole(*result)} for index, result in enumerate(results)]
     return json_reply(head | {"choices": choices, **_account([done.usage for _, done in results], body.n)})

@@ -12,7 +12,7 @@ from pannier.engine.ipc.pipe import Pipe
 from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Stepped, Wanted
 from pannier.engine.ipc.work import Output
 from pannier.engine.llama.context import Context
-from pannier.engine.llama.vision import Vision
+from pannier.engine.llama.encoder import Encoder
 from pannier.engine.schedule import actions
 from pannier.engine.schedule.prefix_cache import PrefixCache
 from pannier.engine.schedule.request import ScheduledRequest
@@ -31,14 +31,14 @@ _NO_NEED = PoolShort(0, 0)
 class Generator:
     """Joins the pure scheduler to a context, and tells the server what comes of it."""
 
-    def __init__(self, context: Context, vision: Vision | None, pipe: Pipe, load: Load) -> None:
+    def __init__(self, context: Context, encoder: Encoder | None, pipe: Pipe, load: Load) -> None:
         shape = context.shape
         index = SnapshotIndex(load.snapshots, iter(lambda: uuid.uuid4().hex, ""))
         self._cache = PrefixCache(shape.pool_tokens, shape.slots, context.can_rewind, context.window, index)
         self._scheduler = Scheduler(self._cache, shape.batch_tokens, shape.max_outputs)
         self.snapshots = SnapshotIO(context, self._cache, pipe, load.largest_snapshot_bytes)
         self._context = context
-        self._vision = vision
+        self._encoder = encoder
         self._pipe = pipe
         self._speculates = load.speculate
         self._costs = StepCosts()
@@ -179,9 +179,9 @@ class Generator:
         return Output(tokens, ending, request.cached_tokens or 0, len(draft), max(0, len(tokens) - 1))
 
     def _run_tile(self, chunk: Chunk) -> None:
-        assert self._vision
+        assert self._encoder
         self._pipe.send(Progress(slow=True))
-        self._vision.read(self._context, chunk, self._decodings[chunk.request.id].job.prompt.images)
+        self._encoder.read(self._context, chunk, self._decodings[chunk.request.id].job.prompt.media)
         self._scheduler.apply(chunk, [], ended=False)
         self._pipe.send(Progress())
 

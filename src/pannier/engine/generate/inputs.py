@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from pannier.engine.generate.decoding import Decoding
 from pannier.engine.generate.speculation import first_rates
 from pannier.engine.ipc.protocol import Generate, Tokenize
-from pannier.engine.ipc.work import Image, Prompt
-from pannier.engine.llama.vision import Vision
+from pannier.engine.ipc.work import Media, Prompt
+from pannier.engine.llama.encoder import Encoder
 from pannier.engine.llama.vocabulary import Vocabulary
-from pannier.engine.schedule.cells import common_length, is_image, text_only
+from pannier.engine.schedule.cells import common_length, is_media, text_only
 from pannier.errors import InvalidRequestError, PromptTooLongError
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ _SEAM_TOKENS = 64  # far more than a cut between two pieces adds
 
 
 class Inputs:
-    def __init__(self, vocabulary: Vocabulary, vision: Vision | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, encoder: Encoder | None) -> None:
         self._vocabulary = vocabulary
-        self._vision = vision
+        self._encoder = encoder
         self._hit_rates = first_rates()
         self._grammar_tokenizer: LLTokenizer | None = None
         self._building = threading.Lock()
@@ -36,9 +36,9 @@ class Inputs:
         tokens: list[int] = []
         marks: list[int] = []
         offset = 0
-        for index, part in enumerate(["", *command.parts] if _opens_with_image(command) else command.parts):
-            if isinstance(part, Image):
-                tokens += self._image_cells(part)
+        for index, part in enumerate(["", *command.parts] if _opens_with_media(command) else command.parts):
+            if isinstance(part, Media):
+                tokens += self._media_cells(part)
                 continue
             special = command.add_special and index == 0
             whole = self._vocabulary.tokenize(part, special)
@@ -52,8 +52,10 @@ class Inputs:
 
     def decoding(self, command: Generate) -> Decoding:
         job = command.job
-        if not job.prompt.tokens or is_image(job.prompt.tokens[-1]):
-            raise InvalidRequestError("the prompt is empty or ends with an image; end it with text")
+        if not job.prompt.tokens or is_media(job.prompt.tokens[-1]):
+            raise InvalidRequestError("the prompt is empty or ends with an image or audio; end it with text")
+        if self._encoder and job.prompt.media:
+            self._encoder.check_made_here(job.prompt.tokens, job.prompt.media)
         self._vocabulary.check(text_only(job.prompt.tokens) + list(job.sampling.logit_bias))
         grammar = self._grammar(job.grammar) if job.grammar else None
         return Decoding(command, self._vocabulary, grammar, self._hit_rates)
@@ -72,10 +74,10 @@ class Inputs:
             if count > command.most_tokens:
                 raise PromptTooLongError(f"more than {count} tokens")
 
-    def _image_cells(self, image: Image) -> list[int]:
-        if self._vision is None:
-            raise InvalidRequestError("this model cannot see images; use a vision model")
-        return self._vision.cells(image)
+    def _media_cells(self, media: Media) -> list[int]:
+        if self._encoder is None:
+            raise InvalidRequestError("this model has no projector for images or audio; use a model that has one")
+        return self._encoder.cells(media)
 
     def _grammar(self, source: str) -> "Grammar":
         from pannier.engine.generate.grammars import Grammar, grammar_tokenizer
@@ -85,5 +87,5 @@ class Inputs:
         return Grammar(self._grammar_tokenizer, source)
 
 
-def _opens_with_image(command: Tokenize) -> bool:
-    return bool(command.parts) and isinstance(command.parts[0], Image)
+def _opens_with_media(command: Tokenize) -> bool:
+    return bool(command.parts) and isinstance(command.parts[0], Media)

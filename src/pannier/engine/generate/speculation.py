@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from pannier.engine.schedule.cells import is_image
+from pannier.engine.schedule.cells import is_media
 
 Key = TypeVar("Key")
 
@@ -15,7 +15,7 @@ _SEARCHED_TOKENS = 32768
 _BATCH_SIZES = (2, 4, 8, 12, 16, 24, 32, 48, 64)  # few sizes are soon measured, and CPU kernels work in fours
 _MIN_SPEED_UP = 1.1
 _HOPELESS = 0.1
-_IMAGE = chr(0x10FFFF)
+_MEDIA = chr(0x10FFFF)
 
 
 def first_rates() -> list[float]:
@@ -28,7 +28,7 @@ class Drafter:
     def __init__(self, tokens: list[int], usual_rates: list[float]) -> None:
         """`usual_rates` start as `first_rates()`, and all drafters of a model learn them together, more slowly."""
         # As a string, the history is searched at C speed with no index to build.
-        self._text = "".join([_IMAGE if is_image(token) else chr(token) for token in tokens[-_SEARCHED_TOKENS:]])
+        self._text = "".join([_MEDIA if is_media(token) else chr(token) for token in tokens[-_SEARCHED_TOKENS:]])
         self._usual_rates = usual_rates
         self._rates = usual_rates[:]
         self._source = 0  # where the guess starts
@@ -58,7 +58,7 @@ class Drafter:
         chance = 1.0
         for offset, character in enumerate(self._text[self._source : self._source + limit] if self._matched else ""):
             chance *= self._rates[_grade(self._matched + offset)]
-            if chance < _HOPELESS or character == _IMAGE:
+            if chance < _HOPELESS or character == _MEDIA:
                 break
             chances.append(chance)
         return chances

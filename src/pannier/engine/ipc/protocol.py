@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from pannier import errors
-from pannier.engine.ipc.work import Facts, Image, Job, Output, Passages, Prompt, Vectors
+from pannier.engine.ipc.work import Facts, Job, Media, Output, Passages, Prompt, Vectors
 from pannier.planner.plan import ContextShape, Files, Placement
 
 LENGTH_BYTES = 4
@@ -54,13 +54,13 @@ class Load(Message):
     workspace_bytes: int = 0
 
 
-class Pixels(Message):
-    """An image for the jobs that follow, which name it without its pixels. However many share it, it is sent once."""
+class KeepMedia(Message):
+    """An image or a clip for the jobs that follow, which name it without its data. It is sent once for them all."""
 
-    image: Image
+    media: Media
 
 
-class DropPixels(Message):
+class DropMedia(Message):
     digest: bytes
 
 
@@ -72,7 +72,7 @@ class Generate(Message):
 
 class Tokenize(Message):
     id: int
-    parts: list[str | Image]  # images without their pixels
+    parts: list[str | Media]  # media without their data
     marks: list[int]
     add_special: bool
     most_tokens: int | None = None  # a long text that has far more is refused before its end
@@ -228,8 +228,8 @@ Command = (
     | RefuseLonger
     | Lend
     | Threads
-    | Pixels
-    | DropPixels
+    | KeepMedia
+    | DropMedia
     | Kept
     | Delivered
     | Forget

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 Ending = Literal["stop", "length"]
 
+SAMPLE_RATE = 16_000
+SEGMENT_SAMPLES = 30 * SAMPLE_RATE  # a clip is encoded in segments of this length
+
 
 class Facts(Struct, frozen=True):
     """What a loaded model says of itself."""
@@ -18,19 +21,28 @@ class Facts(Struct, frozen=True):
     infill: tuple[str, ...] = ()  # the tokens before the prefix, the suffix and the middle, if it has them
 
 
-class Image(Struct, frozen=True):
+class Image(Struct, frozen=True, tag=True):
     digest: bytes  # the same for the same pixels
     width: int
     height: int
-    rgb: bytes
+    data: bytes  # RGB
+
+
+class Audio(Struct, frozen=True, tag=True):
+    digest: bytes  # the same for the same samples
+    samples: int
+    data: bytes  # mono float32 at SAMPLE_RATE
+
+
+Media = Image | Audio
 
 
 class Prompt(Struct, frozen=True):
-    """A prompt with one entry per cell of the cache. An image's cells are negative numbers."""
+    """A prompt with one entry per cell of the cache. The cells of images and audio are negative numbers."""
 
     tokens: list[int]
     marks: list[int] = []  # lengths at which later prompts are likely to branch off
-    images: list[Image] = []
+    media: list[Media] = []
 
 
 class Sampling(Struct, frozen=True):

@@ -106,6 +106,9 @@ bool ggml_backend_buft_is_host(buffer_type_p), ggml_backend_buffer_is_host(buffe
 size_t ggml_backend_buft_get_alloc_size(buffer_type_p, const struct ggml_tensor *);
 buffer_p ggml_backend_buft_alloc_buffer(buffer_type_p, size_t);
 void ggml_backend_buffer_free(buffer_p);
+enum ggml_backend_buffer_usage { GGML_BACKEND_BUFFER_USAGE_COMPUTE = 2 };
+enum ggml_backend_buffer_usage ggml_backend_buffer_get_usage(buffer_p);
+size_t ggml_backend_buffer_get_size(buffer_p);
 
 /* gguf: the tensors of a file */
 

@@ -148,6 +148,7 @@ struct mtmd_context_params {
     void *spare[16];
 };
 struct mtmd_input_text { const char *text; size_t text_len; bool add_special, parse_special; };
+struct mtmd_caps { bool inp_vision, inp_audio, gen_audio; };
 
 void mtmd_helper_log_set(ggml_log_callback, void *);
 const char *mtmd_default_marker(void);
@@ -156,6 +157,10 @@ projector_p mtmd_init_from_file(const char *, model_p, struct mtmd_context_param
 void mtmd_free(projector_p), mtmd_bitmap_free(struct mtmd_bitmap *), mtmd_input_chunks_free(struct mtmd_input_chunks *);
 bool mtmd_decode_use_non_causal(const struct mtmd_context *, chunk_p);
 struct mtmd_bitmap *mtmd_bitmap_init(uint32_t, uint32_t, const unsigned char *);
+struct mtmd_bitmap *mtmd_bitmap_init_from_audio(size_t, const float *);
+struct mtmd_caps mtmd_get_cap_from_file(const char *);
+bool mtmd_support_vision(const struct mtmd_context *), mtmd_support_audio(const struct mtmd_context *);
+int mtmd_get_audio_sample_rate(const struct mtmd_context *);
 struct mtmd_input_chunks *mtmd_input_chunks_init(void);
 int32_t mtmd_tokenize(const struct mtmd_context *, struct mtmd_input_chunks *, const struct mtmd_input_text *,
                       const struct mtmd_bitmap *const *, size_t);

@@ -144,7 +144,7 @@ def is_pooling(model: Model) -> bool:
 
 
 def projector_params(image_max_tokens: int, threads: int) -> Pointer:
-    """Parameters for a projector on the host. Its warm-up computes nothing; it claims the largest image's memory."""
+    """Parameters for a projector on the host. Its warm-up computes nothing; it claims a sample input's memory."""
     params = lib.mtmd_context_params_default()
     params.use_gpu = False
     params.print_timings = False
@@ -160,6 +160,7 @@ def load_projector(
     assert files.projector is not None
     with log.capture() as captured:
         params = projector_params(placement.image_max_tokens, threads)
+        params.image_min_tokens = placement.image_min_tokens or -1
         params.progress_callback = reporter = _reporter(progress)
         if placement.projector_device != HOST:
             params.use_gpu, params.device = True, _device(placement.projector_device)

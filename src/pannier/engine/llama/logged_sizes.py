@@ -12,8 +12,9 @@ from pannier.planner.plan import HOST, MIB
 
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|rotation|compute|DSV4 \S+ state) buffer size = +([\d.]+) MiB")
 _CACHE = re.compile(r"layer +(\d+): dev = |(?<!buffer )size = +([\d.]+) MiB")
-_PROJECTOR = re.compile(r"(?:model size:|compute buffer size =) +([\d.]+) MiB")
-_WARM_UP = re.compile(r"warmup with image size = (\d+)")
+_PROJECTOR_WEIGHTS = re.compile(r"model size: +([\d.]+) MiB")
+_PROJECTOR_GRAPH = re.compile(r"compute buffer size = +([\d.]+) MiB")
+_ADVICE = re.compile(r"--image-min-tokens (\d+)")
 
 
 def kept(log: str) -> str:
@@ -43,15 +44,14 @@ def cache_by_layer(log: str, layer_count: int) -> Counter[int]:
     return shares
 
 
-def projector_bytes(log: str) -> int:
-    """Weights and graph together. 0 unless the log has both."""
-    sizes = _PROJECTOR.findall(log)
-    return sum(map(_bytes, sizes)) if len(sizes) > 1 else 0
+def projector_bytes(log: str) -> tuple[int, int]:
+    """The weights, and the graph of the warm-up."""
+    return sum(map(_bytes, _PROJECTOR_WEIGHTS.findall(log))), sum(map(_bytes, _PROJECTOR_GRAPH.findall(log)))
 
 
-def warm_up_side(log: str) -> int:
-    """The width in pixels of the square image that a projector's graph was made for. 0 if there was none."""
-    return int(found[1]) if (found := _WARM_UP.search(log)) else 0
+def advised_image_tokens(log: str) -> int:
+    """The fewest tokens with which a model can point at things in an image, where llama.cpp warns of that."""
+    return int(found[1]) if (found := _ADVICE.search(log)) else 0
 
 
 def _bytes(mib: str) -> int:

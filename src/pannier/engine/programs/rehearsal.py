@@ -4,27 +4,30 @@ import time
 from collections.abc import Callable
 
 from pannier.engine.embed.embedder import Embedder
-from pannier.engine.ipc.work import Image, Passages
+from pannier.engine.ipc.work import SEGMENT_SAMPLES, Audio, Image, Media, Passages
 from pannier.engine.llama.context import Context
-from pannier.engine.llama.vision import Vision
+from pannier.engine.llama.encoder import Encoder
 from pannier.engine.schedule import cells
 from pannier.engine.schedule.kv_pool import Sequence
 from pannier.engine.schedule.request import ScheduledRequest
 from pannier.engine.schedule.scheduler import Chunk
 
-_LARGE_IMAGE_SIDE = 2048
+_LARGE_SIDE = 2048  # pixels
 _FILL_S = 1.0  # a slow device is rehearsed as deep as it gets in this time
 _WARM_UP_FACTOR = 8
 _REPEATS = 3  # CUDA captures a graph only for a step that it has seen before
 
 
-def rehearse(context: Context, vision: Vision | None, progress: Callable[..., None]) -> None:
+def rehearse(context: Context, encoder: Encoder | None, progress: Callable[..., None]) -> None:
     shape = context.shape
     sequences = [Sequence(slot, "") for slot in range(min(shape.slots, shape.max_outputs, shape.batch_tokens))]
     _warm_up(context, progress)
-    if vision:
+    if encoder and encoder.sees:
         progress(slow=True)
-        _read_largest_image(context, vision)
+        _read_tile(context, encoder, Image(b"image", _LARGE_SIDE, _LARGE_SIDE, bytes(3 * _LARGE_SIDE**2)))
+    if encoder and encoder.hears:
+        progress(slow=True)
+        _read_tile(context, encoder, Audio(b"audio", SEGMENT_SAMPLES, bytes(4 * SEGMENT_SAMPLES)))
     room = _fill_with_copies(context, sequences[1:], shape.pool_tokens - len(sequences) * _REPEATS)
     progress()
     deadline = time.monotonic() + _FILL_S
@@ -57,13 +60,12 @@ def _warm_up(context: Context, progress: Callable[[], None]) -> None:
         size *= _WARM_UP_FACTOR
 
 
-def _read_largest_image(context: Context, vision: Vision) -> None:
-    image = Image(b"rehearsal", _LARGE_IMAGE_SIDE, _LARGE_IMAGE_SIDE, bytes(3 * _LARGE_IMAGE_SIDE**2))
-    content = vision.cells(image)
-    start = next(index for index, cell in enumerate(content) if cells.is_image(cell))
+def _read_tile(context: Context, encoder: Encoder, media: Media) -> None:
+    content = encoder.cells(media)
+    start = next(index for index, cell in enumerate(content) if cells.is_media(cell))
     tile = content[start : cells.next_boundary(content, start + 1)]
     if len(tile) <= context.shape.pool_tokens:
-        vision.read(context, _chunk(Sequence(0, ""), tile), [image])
+        encoder.read(context, _chunk(Sequence(0, ""), tile), [media])
         context.cut(0, 0)
 
 

@@ -18,10 +18,10 @@ from pannier.engine.generate.generator import Generator
 from pannier.engine.generate.inputs import Inputs
 from pannier.engine.ipc import protocol
 from pannier.engine.ipc.pipe import Pipe
-from pannier.engine.ipc.work import Facts, Image
+from pannier.engine.ipc.work import Facts, Media
 from pannier.engine.llama import loading, log
 from pannier.engine.llama.context import Context
-from pannier.engine.llama.vision import Vision
+from pannier.engine.llama.encoder import Encoder
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.engine.programs.preparing import UNKNOWN_SIZE, Preparations
 from pannier.engine.programs.rehearsal import rehearse, rehearse_embedding
@@ -36,19 +36,19 @@ class RunnerLoop:
         self._pipe = pipe
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._preparations = Preparations(pipe, partial(_die, pipe))
-        self._images: dict[bytes, Image] = {}  # by digest
+        self._media: dict[bytes, Media] = {}  # by digest
         model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
         self._vocabulary = Vocabulary(model)
-        vision = Vision(model, load, self._progress) if load.files.projector else None
+        encoder = Encoder(model, load, self._progress) if load.files.projector else None
         self._context = Context(model, load.shape, load.threads, load.files.adapters, load.workspace_bytes)
-        self._inputs = Inputs(self._vocabulary, vision)
+        self._inputs = Inputs(self._vocabulary, encoder)
         self._embedder = Embedder(self._context) if loading.is_pooling(model) else None
-        self._generator = Generator(self._context, vision, pipe, load)
+        self._generator = Generator(self._context, encoder, pipe, load)
         if load.rehearse and self._embedder:
             self._progress(slow=True)
             rehearse_embedding(self._embedder)
         elif load.rehearse:
-            rehearse(self._context, vision, self._progress)
+            rehearse(self._context, encoder, self._progress)
 
     def run(self) -> NoReturn:
         self._report_ready()
@@ -69,12 +69,12 @@ class RunnerLoop:
         """Called on a thread of its own."""
         prepare = self._preparations.start
         match command:
-            case protocol.Pixels(image):
-                self._images[image.digest] = image
-            case protocol.DropPixels(digest):
-                del self._images[digest]
+            case protocol.KeepMedia(media):
+                self._media[media.digest] = media
+            case protocol.DropMedia(digest):
+                del self._media[digest]
             case protocol.Generate(request_id, job):
-                prompt = replace(job.prompt, images=[self._images[image.digest] for image in job.prompt.images])
+                prompt = replace(job.prompt, media=[self._media[each.digest] for each in job.prompt.media])
                 size = max(len(prompt.tokens) + len(command.generated), UNKNOWN_SIZE if job.grammar else 0)
                 prepare(request_id, partial(self._admit_job, replace(command, job=replace(job, prompt=prompt))), size)
             case protocol.Embed(request_id):

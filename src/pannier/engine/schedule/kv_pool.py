@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pannier.engine.schedule.actions import Checkpoint
-from pannier.engine.schedule.cells import is_image, positions
+from pannier.engine.schedule.cells import is_media, positions
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +25,7 @@ class Sequence:
     def append(self, cells: list[int]) -> None:
         self.tokens += cells
         self.private_tail += len(cells)
-        self.position += positions(cells) if is_image(min(cells)) else len(cells)
+        self.position += positions(cells) if is_media(min(cells)) else len(cells)
 
     def cut(self, length: int) -> None:
         self.position -= positions(self.tokens[length:])

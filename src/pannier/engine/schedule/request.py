@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pannier.engine.ipc.work import Job
-from pannier.engine.schedule.cells import is_image, next_boundary
+from pannier.engine.schedule.cells import is_media, next_boundary
 from pannier.engine.schedule.kv_pool import Sequence
 
 
@@ -49,9 +49,9 @@ class ScheduledRequest:
         return self.uncomputed == 1
 
     @property
-    def at_image(self) -> bool:
-        """Whether its prefill goes on with a tile of an image."""
-        return is_image(self.tokens[self.computed])
+    def at_media(self) -> bool:
+        """Whether its prefill goes on with a tile of an image or a clip."""
+        return is_media(self.tokens[self.computed])
 
     @property
     def room(self) -> int:

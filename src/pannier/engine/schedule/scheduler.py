@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pannier.engine.schedule import fairness
 from pannier.engine.schedule.actions import Action
-from pannier.engine.schedule.cells import common_length, is_image, next_boundary
+from pannier.engine.schedule.cells import common_length, is_media, next_boundary
 from pannier.engine.schedule.kv_pool import Sequence
 from pannier.engine.schedule.prefix_cache import Match, PrefixCache
 from pannier.engine.schedule.request import ScheduledRequest
@@ -15,7 +15,7 @@ _HEADROOM = 64  # tokens of answer, per request, that must fit for one more to b
 
 @dataclass(slots=True)
 class Chunk:
-    """One request's part of a batch: text, or a single tile of an image."""
+    """One request's part of a batch: text, or a single tile of an image or a clip."""
 
     request: ScheduledRequest
     sequence: Sequence
@@ -25,7 +25,7 @@ class Chunk:
 
     @property
     def is_tile(self) -> bool:
-        return is_image(self.cells[0])
+        return is_media(self.cells[0])
 
 
 @dataclass(slots=True)
@@ -180,12 +180,12 @@ class Scheduler:
         request.sequence = None
 
     def _tile(self) -> list[Chunk]:
-        """A tile of an image is a batch of its own. Text gets every other step."""
+        """A tile is a batch of its own. Text gets every other step."""
         if self._after_tile:
             self._after_tile = False
-            if any(not request.at_image for request in self.running):
+            if any(not request.at_media for request in self.running):
                 return []
-        if not (clients := fairness.by_client([request for request in self.running if request.at_image])):
+        if not (clients := fairness.by_client([request for request in self.running if request.at_media])):
             return []
         self._after_tile, self._tiles = True, self._tiles + 1
         request = clients[self._tiles % len(clients)][0]
@@ -195,7 +195,7 @@ class Scheduler:
     def _text(self, prefill_budget: int, drafts: dict[ScheduledRequest, list[int]]) -> list[Chunk]:
         decoding = [request for request in self.running if request.is_decoding]
         if len(decoding) < len(self.running):
-            prefilling = [r for r in self.running if not (r.is_decoding or r.at_image)]
+            prefilling = [r for r in self.running if not (r.is_decoding or r.at_media)]
             uncomputed = sum(request.uncomputed for request in prefilling)
             budget = (
                 uncomputed if 4 * uncomputed <= 5 * prefill_budget else prefill_budget
@@ -239,7 +239,7 @@ class Scheduler:
         if not self.cache.can_rewind:
             end = min([end, *(mark for mark in request.marks if mark > start)])
         cells = request.tokens[start:end]
-        return cells[: next((index for index, cell in enumerate(cells) if is_image(cell)), len(cells))]
+        return cells[: next((index for index, cell in enumerate(cells) if is_media(cell)), len(cells))]
 
     def _chunk(self, request: ScheduledRequest, cells: list[int], outputs: int) -> Chunk:
         assert request.sequence

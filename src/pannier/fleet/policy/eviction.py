@@ -21,12 +21,13 @@ def fewest(candidates: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T
 
 
 def as_good(plan: Plan, ideal: Plan) -> bool:
-    """Whether a plan keeps as much off the host as the one that an empty machine would get."""
+    """Whether a plan keeps as much off the host, and as much detail, as the one that an empty machine would get."""
     placed, best = plan.placement, ideal.placement
     return (
         plan.fits
         and sum(count for _, count in placed.layers) >= sum(count for _, count in best.layers)
         and placed.host_experts <= best.host_experts
+        and placed.image_max_tokens >= best.image_max_tokens
         and (placed.projector_device != HOST or best.projector_device == HOST)
     )
 
