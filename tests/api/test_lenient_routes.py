@@ -71,3 +71,11 @@ def test_empty_text_has_an_embedding(server):
     reply = server.http.post("/v1/embeddings", json={"model": server.model("minilm"), "input": ""})
 
     assert len(reply.json()["data"][0]["embedding"]) == 384
+
+
+def test_load_tells_the_context_that_requests_get_and_the_runner(server, agent):
+    def loaded(**options):
+        return server.http.post("/api/generate", json={"model": agent, "options": options}).json()["context_length"]
+
+    assert (loaded(), loaded(num_ctx=100), loaded(num_ctx=10**6)) == (2048, 100, 2048)
+    assert {row["runner"] for row in server.http.get("/api/ps").json()["models"]} <= {"ggml", "llamacpp"}

@@ -27,7 +27,7 @@ class Client:
     """Calls one server. It follows no redirect, so the key goes nowhere else."""
 
     def __init__(self, address: Address, key: str | None = None) -> None:
-        self.url = address.url
+        self.url, self.key = address.url, key
         self._headers = {"User-Agent": f"pannier/{__version__}"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._opener = request.OpenerDirector()
         self._opener.add_handler(request.HTTPSHandler() if address.scheme == "https" else request.HTTPHandler())

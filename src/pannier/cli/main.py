@@ -12,6 +12,7 @@ from pannier.errors import PannierError
 _COMMANDS = {
     "serve": "serve:serve",
     "run": "run:run",
+    "launch": "launch:launch",
     "pull": "manage:pull",
     "push": "manage:push",
     "create": "create:create",
