@@ -60,6 +60,8 @@ def test_insert_mode_has_prompt_and_suffix():
         ("{{ range $tool.Parameters.Properties }}{{ toTypeScriptType . }} {{ end }}", "string number any[] string "),
         ("{{ slice (print .Tools) 0 32 }}", '[{"type":"function","function":{'),
         ("{{ .Think }} {{ .ThinkLevel }} {{ .IsThinkSet }} {{ len currentDate }}", "true medium true 10"),
+        ('{{ printf "+%*s|%-*d|" 3 "" 2 1 }}', "+   |1 |"),
+        ('{{ html "<a>" }} {{ urlquery "a b" }}', "&lt;a&gt; a+b"),
         ('{{ print 1 2 "a" 3 }}', "1 2a3"),
     ],
 )
@@ -77,7 +79,8 @@ def test_values_print_as_in_ollama(action, expected):
         ("{{ .Prompt.upper }}", "not allowed"),
         ("{{ range 99999999999 }}{{ end }}", "did not finish"),
         ('{{ define "a" }}{{ template "a" }}{{ end }}{{ template "a" }}', "depth"),
-        ('{{ printf "%99999999d" 1 }}', "pads"),
+        ('{{ printf "%99999999d" 1 }}', "more than"),
+        ('{{ printf "%*d" 99999999 1 }}', "more than"),
         ('{{ $x := "x" }}{{ range 60 }}{{ $x = print $x $x }}{{ end }}', "more than"),
         ('{{ $x := printf "%9999d" 1 }}{{ range 9999 }}{{ $x }}{{ end }}', "more than"),
     ],

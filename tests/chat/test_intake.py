@@ -3,9 +3,9 @@
 import pytest
 
 from pannier.chat import intake
-from pannier.chat.capabilities import capabilities, shown_template
-from pannier.chat.request import Completion, Message, Request, ToolCall
-from pannier.chat.templates.choosing import builtin
+from pannier.chat.capabilities import capabilities, shown_template, thinking
+from pannier.chat.request import Completion, Message, Request, ToolCall, ToolChoice
+from pannier.chat.templates.choosing import builtin, with_trained_tools
 from pannier.errors import InvalidRequestError
 from pannier.settings import Settings
 from pannier.store.store import Store
@@ -47,6 +47,7 @@ def accept(model, *messages, **fields):
         (None, {"template": GO, "renderer": "qwen3.5"}, None, builtin("qwen3.5").text),
         (None, {"renderer": "gemma4"}, None, builtin("gemma4").text),
         (None, {"renderer": "gemma4", "name": "gemma4:31b"}, None, builtin("gemma4", "large").text),
+        (QWEN, {"template": tiny.CHATML, "renderer": "qwen3.5"}, True, tiny.CHATML),
         (None, {}, None, "{{ .Prompt }}"),
     ],
     ids=lambda value: str(value)[:12],
@@ -80,7 +81,7 @@ def test_unknown_renderer_is_refused_but_for_raw_prompts(create):
     ("fields", "message"),
     [
         ({"tools": (WEATHER,)}, "registry.ollama.ai/library/chooser:latest does not support tools"),
-        ({"think": "low"}, '"m" does not support thinking'),
+        ({"think": True}, '"m" does not support thinking'),
         ({"top_logprobs": 21}, "between 0 and 20"),
         ({"logit_bias": {1: float("nan")}}, "logit_bias"),
         ({"thinking_budget": -1}, "budget"),
@@ -112,3 +113,29 @@ def test_results_are_tied_to_their_calls_by_id_or_name_or_order(create):
     ids = {call.name: call.id for call in calling.tool_calls}
     assert len(set(ids.values())) == 3
     assert [(result.tool_name, result.tool_call_id) for result in results] == [(name, ids[name]) for name in "bca"]
+
+
+def test_hints_that_the_model_cannot_take_are_passed_over(create):
+    chat = accept(create(tiny.CHATML), think="high", tools=(WEATHER,), tool_choice=ToolChoice("none")).conversation
+
+    assert (chat.think, chat.tools) == (None, ())
+
+
+def test_unknown_parser_is_refused_unless_the_template_shows_the_format(create):
+    assert accept(create(QWEN, parser="brand-new")).format.calls
+    with pytest.raises(InvalidRequestError, match=r'parser "brand-new".*passthrough'):
+        accept(create(tiny.CHATML, parser="brand-new"))
+
+
+def test_thinking_values_are_those_that_the_template_takes(create):
+    with_levels = create("{{ reasoning_effort | default('low') }}" + QWEN)
+
+    assert thinking(with_levels, Settings()) == {"values": [False, "low", "medium", "high"], "default": "low"}
+    assert thinking(create(QWEN), Settings()) == {"values": [False, True], "default": True}
+    assert thinking(create(tiny.CHATML), Settings()) is None
+
+
+def test_only_the_largest_smollm2_gets_a_template_for_tools():
+    own = "You are a helpful AI assistant named SmolLM" + tiny.CHATML
+
+    assert [with_trained_tools(own, width) for width in (960, 2048)] == [own, builtin("smollm2").text]

@@ -60,7 +60,7 @@ def encoded(picture, format="PNG"):
 def test_prompt_over_the_context_is_refused_with_both_numbers(server, llama):
     error = refusal(server, "generate", llama, {"num_ctx": 100}, prompt="x" * 300, raw=True)
 
-    assert re.search("300 tokens.*holds 100.*num_ctx", error)
+    assert re.search("prompt is too long.*300 tokens.*holds 100.*num_ctx", error)
 
 
 def test_answer_that_reaches_the_context_ends_with_length(server, llama):
@@ -116,11 +116,12 @@ def test_stream_has_whole_characters_and_ends_before_a_stop_that_spans_tokens(se
     assert (chunks[-1]["done_reason"], chunks[-1]["eval_count"]) == ("stop", 7)
 
 
-def test_requests_stop_list_replaces_the_models(server, reciter):
+def test_requests_stop_list_adds_to_the_models_and_an_empty_one_clears_it(server, reciter):
     post(server, "create", "stopper", **{"from": reciter}, parameters={"stop": [" the"]})
 
     assert post(server, "generate", "stopper", prompt="Well?")["response"] == "Pack"
-    assert post(server, "generate", "stopper", {"stop": [","]}, prompt="Well?")["response"] == "Pack the 🐎"
+    for stop, expected in (([","], "Pack"), (["ck"], "Pa"), ([], "Pack the 🐎, then GO ON home.")):
+        assert post(server, "generate", "stopper", {"stop": stop}, prompt="Well?")["response"] == expected
 
 
 def test_raw_prompt_skips_the_template_and_has_no_context(server, llama):
@@ -174,6 +175,13 @@ def test_final_assistant_message_is_continued(server, llama):
     rest = post(server, "chat", llama, messages=[user("Hi"), {"role": "assistant", "content": whole[:6]}])
 
     assert rest["message"]["content"][:10] == whole[6:]
+
+
+def test_format_after_an_assistant_message_gets_a_whole_new_answer(server, llama):
+    messages = [user("Hi"), {"role": "assistant", "content": "A pear."}]
+
+    assert rendered(server, "chat", llama, messages=messages, format="json").endswith("<|im_start|>assistant\n")
+    assert post(server, "chat", llama, messages=messages, format={"const": 7})["message"]["content"] == "7"
 
 
 def test_adapter_changes_the_answer_and_leaves_the_base_alone(server, llama):

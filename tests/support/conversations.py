@@ -24,3 +24,16 @@ RESULT = Message("tool", "Eleven degrees", tool_name="get_weather", tool_call_id
 ANSWER = Message("assistant", "It is mild.")
 THANKS = Message("user", "Thanks a lot")
 ROUND_TRIP = (SYSTEM, QUESTION, CALLING, RESULT, ANSWER, THANKS)
+_TWO_CALLS = Message("assistant", tool_calls=(CALL, ToolCall("get_weather", {"city": "Bodø"}, "call_efgh5678")))
+_SECOND_RESULT = Message("tool", "Two degrees", tool_name="get_weather", tool_call_id="call_efgh5678")
+ODD_HISTORIES = (
+    (SYSTEM,),
+    (ANSWER, THANKS),
+    (SYSTEM, ANSWER, THANKS),
+    (SYSTEM, CALLING, RESULT),
+    (QUESTION, CALLING, THANKS),
+    (QUESTION, CALLING, RESULT, THANKS),
+    (QUESTION, RESULT, THANKS),
+    (QUESTION, _TWO_CALLS, _SECOND_RESULT, RESULT, ANSWER, THANKS),
+    (QUESTION, _TWO_CALLS, RESULT, SYSTEM, THANKS),
+)

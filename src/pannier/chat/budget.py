@@ -8,7 +8,7 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
@@ -24,7 +24,7 @@ _LOOP_TIME_LIMIT_S = 0.005
 _LOOP_INPUT_CHARS = 200_000
 _FREE_CHARS = 8_000_000
 _CHARS_PER_INPUT_CHAR = 32
-_HUGE_PADDING = re.compile(r"%[-+ #\d.\[\]]{0,40}(\*|\d{5})|\{\w{0,40}(!\w)?:[^{}]{0,40}(\{|\d{5})")
+_PADDING = re.compile(r"%(?:\([^)]{0,200}\))?([-+ #_^\d.\[\]*]+)")
 
 
 class _Interrupted(BaseException):
@@ -48,8 +48,13 @@ async def run(work: Callable[[], T], input_chars: int = 0) -> T:
     if input_chars <= _LOOP_INPUT_CHARS:
         with suppress(_Interrupted):
             return _within(work, input_chars, on_loop=True)
+    return await asyncio.get_running_loop().run_in_executor(_threads, call, work, input_chars)
+
+
+def call(work: Callable[[], T], input_chars: int = 0) -> T:
+    """The same, for a caller that is on a thread already."""
     try:
-        return await asyncio.get_running_loop().run_in_executor(_threads, _within, work, input_chars, False)
+        return _within(work, input_chars, on_loop=False)
     except _Interrupted:
         raise InvalidRequestError(
             f"the template did not finish within {TIME_LIMIT_S:g} s; send fewer messages or correct the template"
@@ -89,11 +94,17 @@ def check_size(chars: int) -> None:
             raise InvalidRequestError(f"the template makes more than {max_chars()} characters; correct the template")
 
 
-def check_format(pattern: str, values: Any) -> None:
-    """Call this before filling a format string, which can pad or repeat its values."""
-    if _HUGE_PADDING.search(pattern):
-        raise InvalidRequestError("the template pads a value to a huge or computed width; correct the template")
-    check_size((pattern.count("%") + pattern.count("{")) * max(map(_weight, values), default=0))
+def check_format(pattern: str, values: Collection[Any]) -> None:
+    """Call this before filling a pattern of `%` verbs, which can pad or repeat its values."""
+    widths = " ".join(_PADDING.findall(pattern))
+    largest = max((abs(value) for value in values if isinstance(value, int)), default=0)
+    padding = written_width(widths) + widths.count("*") * largest
+    check_size(padding + pattern.count("%") * max(map(_weight, values), default=0))
+
+
+def written_width(specification: str) -> int:
+    """The most padding that the numbers in a format's specification ask for."""
+    return sum(int(digits[:18]) for digits in re.findall(r"[^\D0]\d*", specification))
 
 
 def store(value: T, times: int = 1) -> T:

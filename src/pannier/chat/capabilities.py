@@ -1,15 +1,19 @@
 """What a stored model can do, as far as its files say."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from pannier.chat import budget
 from pannier.chat.templates import choosing
 from pannier.chat.templates.choosing import Source
+from pannier.chat.templates.levels import Levels
+from pannier.errors import InvalidRequestError
 from pannier.settings import Settings
 from pannier.store.model import StoredModel
 
-_ORDER = ("completion", "embedding", "vision", "audio", "tools", "thinking", "insert")
+_ORDER = ("completion", "embedding", "rerank", "vision", "audio", "tools", "thinking", "insert")
 _POOLING_NONE, _POOLING_RANK = 0, 4
 _INFILL_KEYS = ("tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id")
 
@@ -34,13 +38,25 @@ def shown_template(model: StoredModel, settings: Settings) -> str:
     return source.text if source else model.template or "{{ .Prompt }}"
 
 
+def thinking(model: StoredModel, settings: Settings) -> dict[str, Any] | None:
+    """The values that `think` takes, and its default. Blocks while the template is tried."""
+    source = abilities(model, settings.go_template).source
+    if not source or not source.format.thinking:
+        return None
+    levels = Levels()
+    with suppress(InvalidRequestError):  # a model with a faulty template can still be shown
+        levels = budget.call(source.load).levels
+    return {"values": [False, *(levels.values or [True])], "default": levels.default or True}
+
+
 @lru_cache(maxsize=1024)
 def abilities(model: StoredModel, prefer_go: bool | None) -> Abilities:
     budget.leave_loop()
     header = model.header
     pooling = header.of_architecture("pooling_type", _POOLING_NONE)
     if pooling != _POOLING_NONE or not header.of_architecture("attention.causal", True):
-        return Abilities(frozenset({"embedding"}), None, None, header.architecture, pooling == _POOLING_RANK)
+        ranks = pooling == _POOLING_RANK
+        return Abilities(frozenset({"rerank" if ranks else "embedding"}), None, None, header.architecture, ranks)
     plain = str(header.metadata.get("tokenizer.chat_template", ""))
     plain = choosing.with_trained_tools(plain, header.of_architecture("embedding_length"))
     for_tools = str(header.metadata.get("tokenizer.chat_template.tool_use", plain))

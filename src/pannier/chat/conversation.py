@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pannier.chat import budget
 from pannier.chat.images import placeholder
 from pannier.chat.request import Completion, Message, Tool, ToolCall
+from pannier.chat.templates.histories import leading_system_count
 from pannier.errors import InvalidRequestError
 from pannier.store.model import StoredModel
 
@@ -36,9 +37,10 @@ class _StoredMessage(msgspec.Struct):
 
 
 def of_chat(messages: Sequence[Message], model: StoredModel) -> list[Message]:
-    """The model's system text unless the request starts with its own, the model's messages, then the request's."""
-    system = [Message("system", model.system)] if model.system and messages[0].role != "system" else []
-    chat = _with_call_ids([*system, *_stored(model), *messages])
+    """The request's opening system text or else the model's, the model's messages, then the rest of the request's."""
+    start = leading_system_count(messages)
+    system = messages[:start] or ([Message("system", model.system)] if model.system else [])
+    chat = _with_call_ids([*system, *_stored(model), *messages[start:]])
     if model.config.model_family == "qwen3" or model.parsed_name.model == "deepseek-r1":
         return _without_old_thoughts(chat)
     return chat

@@ -19,8 +19,9 @@ class Generation:
         request = accepted.request
         tools = () if request.tool_choice.mode == "none" else request.tools
         parser = Parser(accepted.format, tools, built.answer_start, structured=request.schema is not None)
-        from_client = request.options.get("stop") is not None
-        self._answer = Answer(parser, client_stops=options.stop) if from_client else Answer(parser, options.stop)
+        asked = request.options.get("stop")
+        client_stops = () if asked is None else options.stop
+        self._answer = Answer(parser, accepted.model_stops if asked is None or client_stops else (), client_stops)
         self._prompt = built.prompt.tokens
         self._returns_context = isinstance(request.input, Completion) and not request.input.raw
         self._cached = self._drafted = self._accepted = 0

@@ -1,15 +1,18 @@
 """Checks a request against its model, before the model is loaded."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pannier.chat import conversation, media
 from pannier.chat.capabilities import Abilities, abilities
+from pannier.chat.output.families import PARSERS
 from pannier.chat.output.formats import PLAIN, Format
 from pannier.chat.request import Completion, Message, Request, ThinkLevel
 from pannier.chat.templates import choosing
 from pannier.chat.templates.choosing import Source
 from pannier.chat.templates.interface import Conversation
 from pannier.errors import InvalidRequestError
+from pannier.options import resolve
 from pannier.store.model import StoredModel
 
 MAX_MESSAGES = 50_000
@@ -25,6 +28,7 @@ class Accepted(Struct, frozen=True):
     source: Source | None  # None: the text is raw, or goes between the model's infill tokens
     format: Format
     media_files: list[bytes]
+    model_stops: tuple[str, ...]
 
 
 def is_empty(request: Request) -> bool:
@@ -51,7 +55,9 @@ def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Acce
         raise InvalidRequestError(f'"{request.model}" does not support {route}')
     if request.tools and "tools" not in able.capabilities:
         _check_renderer(model, able)
-        raise InvalidRequestError(f"{model.parsed_name.full} does not support tools")
+        if request.tool_choice.mode != "none":
+            raise InvalidRequestError(f"{model.parsed_name.full} does not support tools")
+        request = replace(request, tools=())
     if isinstance(given, Completion):
         source, messages = _read_completion(given, model, able)
         format = source.format if source and not given.suffix else PLAIN
@@ -59,9 +65,11 @@ def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Acce
         _check_renderer(model, able)
         source = (able.source_with_tools if request.tools else able.source) or choosing.builtin("chatml")
         format, messages = source.format, conversation.of_chat(given, model)
+    _check_parser(model, source)
     lifted, files = conversation.lift_media(messages)
     media.check_supported(request.model, able.capabilities, files)
-    return Accepted(request, Conversation(lifted, request.tools, _think(request, format, able)), source, format, files)
+    chat = Conversation(lifted, request.tools, _think(request, format, able), request.template_variables)
+    return Accepted(request, chat, source, format, files, resolve({}, model.parameters).stop)
 
 
 def _check_numbers(request: Request) -> None:
@@ -81,19 +89,28 @@ def _check_renderer(model: StoredModel, able: Abilities) -> None:
         )
 
 
+def _check_parser(model: StoredModel, source: Source | None) -> None:
+    parser = model.config.parser
+    if source and parser and parser not in PARSERS and not source.format.calls:
+        raise InvalidRequestError(
+            f'{model.name} needs Ollama\'s built-in parser "{parser}", which Pannier lacks, so its answers would hold '
+            "raw markers; to get them as they are, create the model again with PARSER passthrough"
+        )
+
+
 def _read_completion(given: Completion, model: StoredModel, able: Abilities) -> tuple[Source | None, list[Message]]:
     alone = [Message("user", given.prompt, images=given.images)]
-    if given.raw:
-        if given.system or given.template or given.context or given.suffix:
-            raise InvalidRequestError("raw mode does not support template, system, suffix, or context")
+    if given.raw and (given.system or given.template or given.context):
+        raise InvalidRequestError("raw mode does not support template, system, or context")
+    if given.raw and not given.suffix:
         return None, alone
     if given.suffix:
-        if given.system or given.context or given.images:
-            raise InvalidRequestError("suffix does not support system, context, or images")
+        if given.images:
+            raise InvalidRequestError("a prompt with a suffix has no place for images; send the one or the other")
         text = given.template or model.template or ""
         return (choosing.go_source(text) if ".Suffix" in text else None), alone
     if given.template:
-        source = choosing.go_source(given.template, model.config.parser)
+        source = choosing.written_source(given.template, model.config.parser)
     else:
         _check_renderer(model, able)
         source = able.source or choosing.builtin("plain")
@@ -102,7 +119,9 @@ def _read_completion(given: Completion, model: StoredModel, able: Abilities) -> 
 
 def _think(request: Request, format: Format, able: Abilities) -> bool | ThinkLevel | None:
     if request.think and not format.thinking and "thinking" not in able.capabilities:
-        raise InvalidRequestError(f'"{request.model}" does not support thinking')
+        if request.think is True:
+            raise InvalidRequestError(f'"{request.model}" does not support thinking')
+        return None  # a level is a hint, which agents send to every model
     if request.thinking_budget == 0:
         return False
     return True if request.think is None and format.thinking else request.think

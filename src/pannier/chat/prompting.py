@@ -100,7 +100,9 @@ class Prompter:
         if not source:
             return Rendered(messages[0].content)
         chat = replace(self._accepted.conversation, messages=messages)
-        rendered = rendering.render(source.load(facts), chat, with_marks=with_marks and not facts.can_rewind)
+        whole = self._request.schema is not None  # a grammar starts at the start of a document
+        with_marks = with_marks and not facts.can_rewind
+        rendered = rendering.render(source.load(facts), chat, with_marks=with_marks, may_continue=not whole)
         if self._media:
             rendering.check_media_shown(messages, rendered.text)
         return rendered
@@ -127,8 +129,6 @@ class Prompter:
 
     async def _constraint(self, rendered: Rendered) -> Constraint:
         request = self._request
-        if rendered.continuing and request.schema is not None:
-            raise InvalidRequestError("a format cannot continue an assistant message; drop the one or the other")
         work = partial(
             constrain,
             self._accepted.format,
@@ -151,8 +151,9 @@ class Prompter:
         )
 
     def _too_long(self, amount: str) -> PromptTooLongError:
+        """Clients know this error by the words "prompt is too long"."""
         remedy = " or raise num_ctx" if self._context_tokens < self._session.context_tokens else ""
         return PromptTooLongError(
-            f"the prompt has {amount} but the context holds {self._context_tokens}, the answer included; "
-            f"shorten the prompt{remedy}"
+            f"the prompt is too long: it has {amount} but the context holds {self._context_tokens}, "
+            f"the answer included; shorten the prompt{remedy}"
         )

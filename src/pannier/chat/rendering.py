@@ -1,5 +1,6 @@
 """A conversation to the text of a prompt, with the places at which later prompts will part from it."""
 
+import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,14 @@ from msgspec.structs import replace
 
 from pannier.chat.images import PLACEHOLDER
 from pannier.chat.request import Message, ToolCall
+from pannier.chat.templates import histories
 from pannier.chat.templates.interface import Conversation, Template
 from pannier.engine.ipc.work import Media
 from pannier.errors import InvalidRequestError
 
 _UNKNOWN = f"\u2603{secrets.token_hex(8)}"  # text that no conversation holds, and that starts as few texts do
+_MARKUP = re.compile(r"[<>\[\]]|^\W*(assistant|model|user|human|response|bot|ai)\W*$", re.IGNORECASE)
+_QUOTED_WORD = re.compile(r"""["']([\w-]+)(?=["'])""")
 
 
 class Rendered(Struct, frozen=True):
@@ -23,22 +27,64 @@ class Rendered(Struct, frozen=True):
     continuing: bool = False  # the text ends inside the answer
 
 
-def render(template: Template, conversation: Conversation, *, with_marks: bool) -> Rendered:
-    """A final message from the assistant is left open, for the model to continue."""
+def render(template: Template, conversation: Conversation, *, with_marks: bool, may_continue: bool = True) -> Rendered:
+    """A history that the template refuses is reshaped. A final message from the assistant is left open."""
     *earlier, last = conversation.messages
-    continuing = last.role == "assistant" and not last.tool_calls
-    if continuing and not last.content and earlier:
-        return render(template, replace(conversation, messages=tuple(earlier)), with_marks=with_marks)
-    if continuing:
-        messages = (*earlier, replace(last, content=last.content + _UNKNOWN))
-        text, found, _ = template.render(replace(conversation, messages=messages), open_answer=False).partition(
-            _UNKNOWN
-        )
-        if not found:
-            raise InvalidRequestError("the model's template cannot continue an assistant message; end with a user's")
-    else:
-        text = template.render(conversation)
+    if earlier and last.role == "assistant" and not last.content and not last.tool_calls:
+        conversation = replace(conversation, messages=tuple(earlier))
+    conversation = _with_read_roles(template, conversation)
+    try:
+        return _render(template, conversation, with_marks, may_continue)
+    except InvalidRequestError:
+        for messages in histories.alternatives(conversation.messages):
+            if messages != conversation.messages:
+                with suppress(InvalidRequestError):
+                    return _render(template, replace(conversation, messages=messages), with_marks, may_continue)
+        raise
+
+
+def _render(template: Template, conversation: Conversation, with_marks: bool, may_continue: bool) -> Rendered:
+    last = conversation.messages[-1]
+    spoke_last = last.role == "assistant" and not last.tool_calls
+    left_open = _left_open(template, conversation) if spoke_last and may_continue and not template.continues else None
+    text = template.render(conversation) if left_open is None else left_open
+    continuing = left_open is not None or (spoke_last and text.rstrip().endswith(last.content.rstrip()))
     return Rendered(text, _marks(template, conversation, text) if with_marks else (), continuing)
+
+
+def _left_open(template: Template, conversation: Conversation) -> str | None:
+    """The text to the end of the last message, unless the template has more to say: a guard model asks about it."""
+    *earlier, last = conversation.messages
+    messages = (*earlier, replace(last, content=last.content + _UNKNOWN))
+    text, found, rest = template.render(replace(conversation, messages=messages), open_answer=False).partition(_UNKNOWN)
+    return text if found and all(map(_is_markup, rest.split())) else None
+
+
+def _is_markup(word: str) -> bool:
+    return bool(_MARKUP.search(word)) or not any(map(str.isalpha, word))
+
+
+def _with_read_roles(template: Template, conversation: Conversation) -> Conversation:
+    """Rename the roles whose text the template would leave out or refuse: its own ones, or a system's all alone."""
+    messages = conversation.messages
+    roles = {message.role for message in messages}
+    if roles == {"system"}:
+        unread = _unshown(template, conversation, ["system"])
+        return replace(conversation, messages=histories.late_system_as_user(messages, 0)) if unread else conversation
+    # A role that the template names may be an instruction to it, whose text is not meant to be shown.
+    others = roles - set(histories.ROLES)
+    own = list(others and others - set(_QUOTED_WORD.findall(template.source)))
+    unread = _unshown(template, conversation, own) if own else set()
+    return replace(conversation, messages=histories.with_common_roles(messages, unread)) if unread else conversation
+
+
+def _unshown(template: Template, conversation: Conversation, roles: Sequence[str]) -> set[str]:
+    tags = {role: f"{_UNKNOWN}{number}." for number, role in enumerate(roles)}
+    tagged = tuple(replace(m, content=tags[m.role]) if m.role in tags else m for m in conversation.messages)
+    shown = set()
+    with suppress(InvalidRequestError):
+        shown = set(re.findall(rf"{_UNKNOWN}\d+\.", template.render(replace(conversation, messages=tagged))))
+    return {role for role, tag in tags.items() if tag not in shown}
 
 
 def _marks(template: Template, conversation: Conversation, text: str) -> tuple[int, ...]:
@@ -54,7 +100,7 @@ def _marks(template: Template, conversation: Conversation, text: str) -> tuple[i
 
 def _likely_next(conversation: Conversation) -> Iterator[tuple[Message, ...]]:
     messages, question = conversation.messages, Message("user", _UNKNOWN)
-    preamble = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    preamble = histories.leading_system_count(messages)
     if preamble or conversation.tools:
         yield (*messages[:preamble], question)
     yield (*messages, Message("assistant", _UNKNOWN), question)

@@ -93,7 +93,7 @@ class Service:
         if dimensions is not None and dimensions < 0:
             raise InvalidRequestError(f"dimensions must be positive, not {dimensions}")
         stored, able = await self._find(model)
-        if "embedding" not in able.capabilities or able.ranks:
+        if "embedding" not in able.capabilities:
             raise InvalidRequestError(f'"{model}" does not support embeddings; choose an embedding model')
         rows, usage = await self._read(stored, Passages(texts, 0, truncate, client=client), options, keep_alive_s)
         work = partial(vectors.embeddings, rows, dimensions, normalize)

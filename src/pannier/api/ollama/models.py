@@ -15,8 +15,9 @@ from starlette.routing import Route
 from pannier.api.body import encode
 from pannier.api.http import backend, is_local, json_reply, progress_reply, read
 from pannier.api.ollama import runners
-from pannier.chat.capabilities import capabilities, shown_template
-from pannier.chat.templates.choosing import go_template
+from pannier.chat import budget
+from pannier.chat.capabilities import capabilities, shown_template, thinking
+from pannier.chat.templates.choosing import written_source
 from pannier.errors import BusyError, InvalidRequestError, NotFoundError, PannierError
 from pannier.settings import Settings
 from pannier.store import disk, jobs, pruning, showing
@@ -115,6 +116,7 @@ def _describe(model: StoredModel, asked: ShowBody, settings: Settings, with_path
         "projector_info": projector and showing.metadata(projector, verbose=asked.verbose),
         "tensors": showing.tensors(header),
         "capabilities": capabilities(model, settings),
+        "thinking": thinking(model, settings),
         "modified_at": _modified_at(model),
     }
     return {key: value for key, value in reply.items() if value}
@@ -181,7 +183,7 @@ async def create(request: Request) -> Response:
     creation = await read(request, Creation)
     creation.check()
     if creation.template:
-        await asyncio.to_thread(go_template, creation.template)
+        await budget.run(written_source(creation.template).load)
     return await _run(request, jobs.Create(creation), creation.stream)
 
 

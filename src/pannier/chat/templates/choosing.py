@@ -30,6 +30,8 @@ RENDERERS = {
     "gemma4-large": ("gemma4", "large", "gemma4"),
 }
 
+_JINJA_SIGN = re.compile(r"\{%[-+]?\s*(for|if|set|macro)\b|\{\{[-+]?\s*(messages|bos_token)\b")
+_GO_SIGN = re.compile(r"\{\{-?\s*(end\s*-?\}\}|\$?\.[A-Z])")
 _GO_TOOL_RESULTS = re.compile(r'eq \.Role "tool"|tool_response|TOOL_RESULTS')
 _JINJA_TOOL_RESULTS = re.compile(r"""tool_response|tool_results|ipython|==\s*['"]tool['"]""")
 
@@ -42,8 +44,11 @@ class Source:
     is_go: bool
     format: Format
 
-    def load(self, facts: Facts) -> Template:
-        return go_template(self.text) if self.is_go else jinja_template(self.text, facts.bos, facts.eos)
+    def load(self, facts: Facts | None = None) -> Template:
+        """Without the facts of a loaded model, the template can be checked and asked about, but lacks its tokens."""
+        if self.is_go:
+            return go_template(self.text)
+        return jinja_template(self.text, facts.bos if facts else "", facts.eos if facts else "")
 
 
 @lru_cache(maxsize=32)
@@ -74,6 +79,12 @@ def jinja_source(text: str, parser: str = "") -> Source:
     return Source(text, False, formats.choose(text, parser or None))
 
 
+def written_source(text: str, parser: str = "") -> Source:
+    """A TEMPLATE, or a request's own, in whichever language it is."""
+    is_jinja = _JINJA_SIGN.search(text) and not _GO_SIGN.search(text)
+    return jinja_source(text, parser) if is_jinja else go_source(text, parser)
+
+
 @lru_cache(maxsize=32)
 def builtin(name: str, switch: str = "", parser: str = "") -> Source:
     text = resources.files(__package__).joinpath("builtin", f"{name}.jinja").read_text("utf-8")
@@ -88,16 +99,18 @@ def with_trained_tools(jinja_text: str, embedding_length: object) -> str:
 
 def choose(model: StoredModel, prefer_go: bool | None, jinja_text: str) -> Source | None:
     """None if the model has no template, or names a renderer that neither its file nor we have."""
-    renderer, parser, go_text = model.config.renderer, _parser(model), model.template
+    renderer, parser = model.config.renderer, _parser(model)
+    written = written_source(model.template, parser) if model.template else None
+    if written and not written.is_go:
+        return written
     if renderer:
         return jinja_source(jinja_text, parser) if jinja_text else _for_renderer(model)
-    if not go_text:
+    if not written:
         return jinja_source(jinja_text, parser) if jinja_text else None
-    go = go_source(go_text, parser)
     if parser or prefer_go or not jinja_text:
-        return go
+        return written
     other = jinja_source(jinja_text)
-    return other if prefer_go is False or _jinja_is_better(go, other) else go
+    return other if prefer_go is False or _jinja_is_better(written, other) else written
 
 
 def abilities(source: Source) -> set[str]:

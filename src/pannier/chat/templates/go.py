@@ -3,28 +3,42 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import date, timedelta
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
 import gotpl
 from gotpl.parse.nodes import ActionNode, ParsedTemplate
 from gotpl.parse.parser import parse_template
 from gotpl.runtime.gofmt import sprintf
+from msgspec.structs import replace
 
 from pannier.chat import budget
 from pannier.chat.request import Message
 from pannier.chat.templates import go_values
+from pannier.chat.templates.histories import late_system_as_user
 from pannier.chat.templates.interface import Conversation
+from pannier.chat.templates.levels import COMMON, Levels
 from pannier.chat.templates.quirks import merged
 from pannier.errors import InvalidRequestError
 
 _BLOCK_EDGE = re.compile(rb"\{\{-?\s*(?:(?:if|range|with|block|define)\b|(end)\b)")
 
 
+_LATE_SYSTEM = Conversation(
+    (Message("user", "a"), Message("assistant", "b"), Message("system", "sample_late"), Message("user", "c"))
+)
+
+
 class GoTemplate:
+    continues = True
+
     def __init__(self, source: str) -> None:
+        self.source = source
         try:
             names = _names(_parse(source))
+            self.levels = Levels(COMMON, "medium") if "ThinkLevel" in names else Levels()
             self._takes_messages = "Messages" in names
             if not self._takes_messages and "Response" not in names:
                 source += "{{ .Response }}"
@@ -33,12 +47,26 @@ class GoTemplate:
         except Exception as error:  # gotpl lets Python's own errors through
             raise InvalidRequestError(f"the template cannot be read: {error!s:.300}") from None
 
+    @cached_property
+    def _shows_late_system(self) -> bool:
+        with suppress(InvalidRequestError):
+            return "sample_late" in self._render(_LATE_SYSTEM, 1)
+        return False
+
     def render(self, conversation: Conversation, *, open_answer: bool = True) -> str:
         """A Go template decides for itself, by the last role, whether to open an answer."""
+        given = conversation.messages
+        # System text that came after an answer stays in its place: at the front it would spoil the cached prefix.
+        late = next((index for index, message in enumerate(given) if message.role == "assistant"), len(given))
+        if any(message.role == "system" for message in given[late:]) and not self._shows_late_system:
+            conversation = replace(conversation, messages=late_system_as_user(given, late))
+        return self._render(conversation, late)
+
+    def _render(self, conversation: Conversation, late: int) -> str:
         messages = merged(conversation.messages)
-        common = _common_values(conversation)
+        common = _common_values(conversation, self.levels)
         if self._takes_messages:
-            system = "\n\n".join(message.content for message in messages if message.role == "system")
+            system = "\n\n".join(message.content for message in conversation.messages[:late] if message.role == "system")
             values = {"Messages": [go_values.message(message) for message in messages], "System": system}
             return _execute(self._whole, common | values)
         *earlier, last = _turns(messages)
@@ -47,17 +75,19 @@ class GoTemplate:
 
     def insert(self, prefix: str, suffix: str) -> str:
         """The prompt for filling in the middle."""
-        return _execute(self._last_turn, _common_values(Conversation(())) | {"Prompt": prefix, "Suffix": suffix})
+        values = _common_values(Conversation(()), self.levels) | {"Prompt": prefix, "Suffix": suffix}
+        return _execute(self._last_turn, values)
 
 
-def _common_values(conversation: Conversation) -> dict[str, Any]:
+def _common_values(conversation: Conversation, levels: Levels) -> dict[str, Any]:
     think = conversation.think
     return {
+        **conversation.variables,
         **dict.fromkeys(("System", "Prompt", "Suffix", "Response"), ""),
         "Messages": [],
         "Tools": go_values.tools(conversation.tools),
         "Think": bool(think),
-        "ThinkLevel": "medium" if think is True else "high" if think == "max" else think or "",
+        "ThinkLevel": (levels.nearest(str(think)) or "medium") if think else "",
         "IsThinkSet": think is not None,
     }
 
@@ -67,7 +97,7 @@ def _turns(messages: list[Message]) -> list[dict[str, str]]:
     order = ("System", "Prompt", "Response")
     turns: list[dict[str, str]] = [{}]
     for message in messages:
-        place = {"system": 0, "user": 1, "tool": 1, "assistant": 2}[message.role]
+        place = {"system": 0, "assistant": 2}.get(message.role, 1)
         if any(field in turns[-1] for field in order[place:]):
             turns.append({})
         turns[-1][order[place]] = message.content
@@ -177,8 +207,16 @@ def _json(value: Any) -> str:
     return text
 
 
-def _not_for_prompts(*values: Any) -> NoReturn:
-    raise ValueError("escaping for web pages is not available in a prompt")
+def _escaping(name: str) -> Callable[..., str]:
+    """Go's own function, held to the budget: escaping its own result again doubles a text."""
+    template = gotpl.Template(f"{{{{ {name} . }}}}")
+
+    def escape(*values: Any) -> str:
+        text = _print(*values)
+        budget.check_size(6 * len(text))
+        return template.render(text)
+
+    return escape
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -190,5 +228,5 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "toTypeScriptType": go_values.typescript_type,
     "currentDate": lambda *ignored: date.today().isoformat(),
     "yesterdayDate": lambda *ignored: (date.today() - timedelta(days=1)).isoformat(),
-    **dict.fromkeys(("html", "js", "urlquery"), _not_for_prompts),
+    **{name: _escaping(name) for name in ("html", "js", "urlquery")},
 }

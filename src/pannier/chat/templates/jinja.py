@@ -6,13 +6,18 @@ from typing import Any
 import msgspec
 
 from pannier.chat.images import PLACEHOLDER_START
-from pannier.chat.templates import quirks, sandbox
+from pannier.chat.request import Message
+from pannier.chat.templates import levels, quirks, sandbox
 from pannier.chat.templates.interface import Conversation
 from pannier.chat.templates.quirks import Quirk
 from pannier.errors import InvalidRequestError
 
+_LEVEL_VARIABLES = ("reasoning_effort", "reasoning_strength")
+
 
 class JinjaTemplate:
+    continues = False
+
     def __init__(self, source: str, bos: str, eos: str) -> None:
         try:
             self._template = sandbox.compile_template(source)
@@ -22,8 +27,10 @@ class JinjaTemplate:
                 "create the model with a TEMPLATE of your own"
             ) from None
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        self._highest_effort = "max" if "'max'" in source or '"max"' in source else "high"
+        self.source, self.levels = source, levels.Levels()
         self._quirks = quirks.learn(self._render)
+        if any(name in source for name in _LEVEL_VARIABLES):
+            self.levels = levels.learn(source, self._at_level)
         self._image_text = quirks.image_text(self._render, self._quirks)
 
     def render(self, conversation: Conversation, *, open_answer: bool = True) -> str:
@@ -34,7 +41,7 @@ class JinjaTemplate:
     def _render(self, conversation: Conversation, quirk: Quirk, open_answer: bool = True) -> str:
         variables = {
             **self._tokens,
-            **self._thinking_variables(conversation),
+            **self._request_variables(conversation),
             **_tool_variables(conversation, quirk),
             "messages": quirks.shape(conversation, quirk),
             "add_generation_prompt": open_answer,
@@ -46,12 +53,20 @@ class JinjaTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(f"the model's template fails on these messages: {error!s:.300}") from None
 
-    def _thinking_variables(self, conversation: Conversation) -> dict[str, Any]:
+    def _request_variables(self, conversation: Conversation) -> dict[str, Any]:
         think = conversation.think
         variables: dict[str, Any] = {"enable_thinking": bool(think), "thinking": bool(think)}
-        if isinstance(think, str):
-            variables["reasoning_effort"] = self._highest_effort if think == "max" else think
+        if isinstance(think, str) and (level := self.levels.nearest(think)):
+            variables |= dict.fromkeys(_LEVEL_VARIABLES, level)
+        for name, value in msgspec.to_builtins(conversation.variables).items():
+            is_level = name in _LEVEL_VARIABLES and isinstance(value, str)
+            variables[name] = (is_level and self.levels.nearest(value)) or value
         return variables
+
+    def _at_level(self, level: str | None) -> str:
+        variables = dict.fromkeys(_LEVEL_VARIABLES if level else (), level)
+        sample = Conversation((Message("user", "sample_user"),), think=True, variables=variables)
+        return quirks.attempt(self._render, sample, self._quirks)
 
 
 def _tool_variables(conversation: Conversation, quirk: Quirk) -> dict[str, Any]:

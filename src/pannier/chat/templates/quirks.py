@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from pannier.chat.images import PLACEHOLDER, placeholder
 from pannier.chat.request import Message, Tool, ToolCall
+from pannier.chat.templates.histories import late_system_as_user, leading_system_count
 from pannier.chat.templates.interface import Conversation
 from pannier.errors import InvalidRequestError
 
@@ -75,14 +76,14 @@ def learn(render: Render) -> Quirk:
     learnt = Quirk(0)
     for sample, words, suspects in _TRIALS:
         candidates = (learnt | some for some in _subsets(suspects))
-        learnt = next((quirk for quirk in candidates if _shows(_attempt(render, sample, quirk), words)), learnt)
+        learnt = next((quirk for quirk in candidates if _shows(attempt(render, sample, quirk), words)), learnt)
     return learnt
 
 
 def image_text(render: Render, quirk: Quirk) -> str:
     """What a template that takes parts writes for an image."""
     sample = Conversation((Message("user", f"sample_user{placeholder(0)}"),))
-    text = _attempt(render, sample, quirk) if Quirk.PARTS in quirk else ""
+    text = attempt(render, sample, quirk) if Quirk.PARTS in quirk else ""
     return text.partition("sample_user")[2].rpartition(placeholder(0))[0]
 
 
@@ -91,7 +92,7 @@ def _subsets(quirks: Quirk) -> Iterator[Quirk]:
         yield from (reduce(or_, chosen, Quirk(0)) for chosen in combinations(quirks, count))
 
 
-def _attempt(render: Render, sample: Conversation, quirk: Quirk) -> str:
+def attempt(render: Render, sample: Conversation, quirk: Quirk) -> str:
     try:
         return render(sample, quirk)
     except InvalidRequestError:
@@ -100,7 +101,8 @@ def _attempt(render: Render, sample: Conversation, quirk: Quirk) -> str:
 
 def _shows(text: str, words: str) -> bool:
     printed_as_python = "{'text': 'sample_" in text
-    return not printed_as_python and all(f"sample_{word}" in text for word in words.split())
+    moved_to_front = -1 < text.find("sample_late") < text.find("sample_answer")  # which spoils the cached prefix
+    return not printed_as_python and not moved_to_front and all(f"sample_{word}" in text for word in words.split())
 
 
 def shape(conversation: Conversation, quirk: Quirk) -> list[dict[str, Any]]:
@@ -112,11 +114,10 @@ def shape(conversation: Conversation, quirk: Quirk) -> list[dict[str, Any]]:
         at = int(messages[0].role == "system")
         messages = [*merged([*messages[:at], _tool_list(conversation.tools)]), *messages[at:]]
     if Quirk.NO_SYSTEM in quirk:
-        messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
+        messages = late_system_as_user(messages, 0)
     elif Quirk.ONE_SYSTEM in quirk:
-        leading = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
-        later = [replace(m, role="user") if m.role == "system" else m for m in messages[leading:]]
-        messages = merged(messages[:leading]) + later
+        leading = leading_system_count(messages)
+        messages = [*merged(messages[:leading]), *late_system_as_user(messages[leading:], 0)]
     if Quirk.ALTERNATING in quirk:
         messages = merged(messages)
     ids = _ids(messages, quirk)

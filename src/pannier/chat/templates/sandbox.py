@@ -1,8 +1,7 @@
 """Jinja as chat templates expect it, in a sandbox that also answers to the budget of time and size."""
 
-import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,16 +10,18 @@ from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import SandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment, SandboxedFormatter
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from pannier.chat import budget
+from pannier.chat.templates import filters
 from pannier.errors import InvalidRequestError
 
 _MAX_INTEGER_BITS = 4096
-_PADDING_METHODS = {"center", "ljust", "rjust", "zfill", "expandtabs", "translate", "encode", "to_bytes", "fromkeys"}
-_PADDING_FILTERS = ("center", "wordwrap", "batch", "slice", "urlize", "pprint", "e", "escape", "forceescape")
+_PADDING_METHODS = {"center", "ljust", "rjust", "zfill"}
+_UNMETERED_METHODS = {"expandtabs", "translate", "encode", "to_bytes", "fromkeys"}
+_UNMETERED_FILTERS = ("wordwrap", "urlize", "pprint")
 _STORING_METHODS = {"append", "extend", "insert", "update", "setdefault"}
 _DICT_METHODS = frozenset(dir(dict))
 
@@ -64,6 +65,15 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Formatter(SandboxedFormatter):
+    _size = 0
+
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        self._size += budget.written_width(format_spec) + len(str(value))
+        budget.check_size(self._size)
+        return super().format_field(value, format_spec)
+
+
 class _Environment(SandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
@@ -90,7 +100,7 @@ class _Environment(SandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return attr not in _PADDING_METHODS and super().is_safe_attribute(obj, attr, value)
+        return attr not in _UNMETERED_METHODS and super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget.check_time()
@@ -98,11 +108,15 @@ class _Environment(SandboxedEnvironment):
         owner, name = getattr(method, "__self__", None), getattr(method, "__name__", None)
         if isinstance(owner, str):
             if name == "replace":
-                return _replace(owner, *args)
+                return filters.replace(owner, *args)
             if name == "join":
-                return _join(args[0], owner)
-            if name in ("format", "format_map"):
-                budget.check_format(owner, [*args, *kwargs.values()])
+                return filters.join(self, args[0], owner)
+            if name == "format":
+                return _Formatter(self).vformat(owner, args, kwargs)
+            if name == "format_map":
+                return _Formatter(self).vformat(owner, (), args[0])
+            if name in _PADDING_METHODS:
+                budget.check_size(args[0])
         elif name in _STORING_METHODS:
             budget.store(args)
         return super().call(context, function, *args, **kwargs)
@@ -111,7 +125,7 @@ class _Environment(SandboxedEnvironment):
         if operator == "+":
             if isinstance(left, list | tuple):
                 budget.store(min(left, right, key=len))
-            return _sized(left + right)
+            return filters.sized(left + right)
         if operator == "%" and isinstance(left, str):
             budget.check_format(left, right if isinstance(right, tuple) else [right])
         elif operator != "%" and isinstance(left, int) and isinstance(right, int):
@@ -123,53 +137,6 @@ class _Environment(SandboxedEnvironment):
         elif operator == "*" and isinstance(left, int):
             budget.store(right, times=left)
         return super().call_binop(context, operator, left, right)
-
-
-def _sized(value: Any) -> Any:
-    if isinstance(value, str):
-        budget.check_size(len(value))
-    return value
-
-
-def _replace(text: Any, old: Any, new: Any, count: int = -1) -> str:
-    whole, old, new = str(text), str(old), str(new)
-    budget.check_size(len(whole) + whole.count(old) * len(new))
-    return whole.replace(old, new, count)
-
-
-def _join(items: Iterable[Any], d: Any = "", attribute: str | None = None) -> str:
-    texts = [str(item if attribute is None else _ENVIRONMENT.getitem(item, attribute)) for item in items]
-    budget.check_size(sum(map(len, texts)) + len(texts) * len(str(d)))
-    return str(d).join(texts)
-
-
-def _indent(text: Any, width: int | str = 4, first: bool = False, blank: bool = False) -> str:
-    budget.check_size((str(text).count("\n") + 1) * (len(width) if isinstance(width, str) else width))
-    return jinja2.filters.do_indent(str(text), width, first, blank)
-
-
-def _format(pattern: Any, *args: Any, **kwargs: Any) -> str:
-    budget.check_format(str(pattern), [*args, *kwargs.values()])
-    return str(pattern) % (kwargs or args)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> Any:
-    """The `tojson` that models were trained with: Jinja's own sorts keys and escapes HTML."""
-    if (indent or 0) > 16 or any(len(separator) > 16 for separator in separators or ()):
-        raise ValueError("tojson takes an indent and separators of at most 16 characters")
-    options: dict[str, Any] = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
-    return _sized(json.dumps(value, ensure_ascii=ensure_ascii, default=_as_json, **options))
-
-
-def _as_json(value: Any) -> list[Any] | None:
-    """Filters such as `map` give generators."""
-    return None if isinstance(value, jinja2.Undefined) else list(value)
 
 
 def _strftime_now(pattern: str) -> str:
@@ -188,20 +155,13 @@ def _environment() -> _Environment:
         optimized=False,  # folding constants would run a template while it is compiled
         extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do", _GenerationTag],
     )
-    filters: dict[str, Callable[..., Any]] = {
-        "_check_time": jinja2.pass_context(lambda context, value: budget.check_time()),
-        "_check_size": _sized,
-        "_store": budget.store,
-        "format": _format,
-        "from_json": json.loads,
-        "indent": _indent,
-        "join": _join,
-        "replace": _replace,
-        "safe": str,  # Jinja's own would escape HTML in any text that is added to the result
-        "tojson": _to_json,
-    }
-    environment.filters.update(filters)
-    for name in _PADDING_FILTERS:
+    environment.filters.update(
+        filters.FILTERS,
+        _check_time=jinja2.pass_context(lambda context, value: budget.check_time()),
+        _check_size=filters.sized,
+        _store=budget.store,
+    )
+    for name in _UNMETERED_FILTERS:
         del environment.filters[name]
     del environment.globals["lipsum"]
     environment.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
