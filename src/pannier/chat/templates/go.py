@@ -66,7 +66,9 @@ class GoTemplate:
         messages = merged(conversation.messages)
         common = _common_values(conversation, self.levels)
         if self._takes_messages:
-            system = "\n\n".join(message.content for message in conversation.messages[:late] if message.role == "system")
+            system = "\n\n".join(
+                message.content for message in conversation.messages[:late] if message.role == "system"
+            )
             values = {"Messages": [go_values.message(message) for message in messages], "System": system}
             return _execute(self._whole, common | values)
         *earlier, last = _turns(messages)
