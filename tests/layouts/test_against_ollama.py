@@ -12,36 +12,52 @@ from pannier.store import layouts
 from pannier.store.blobs import hash_file
 from pannier.store.header import read_header
 from pannier.store.store import Store
-from tests.layouts import checkpoints
+from tests.layouts import checkpoints, early
+from tests.layouts.configs import CONFIGS, IDS
+from tests.layouts.models import contents, embedded, stored
+from tests.support import tiny
 from tests.support.logits import Direct
 from tests.support.ollama import serving
 from tests.support.server import Server
 
-QUANTIZED = [f"{name}:q8_0" for name in ("gemma3", "mistral3", "qwen25vl", "qwen3vl", "qwen35")]
-NAMES = [*checkpoints.CONFIGS, *QUANTIZED]
+QUANTIZED = [f"{name}:q8_0" for name in ("gemma3", "mistral3", "qwen25vl", "qwen3vl", "qwen35", "gemma4")]
+NAMES = [
+    *(name for name in CONFIGS if name != "embeddinggemma"),
+    *QUANTIZED,
+    *(f"{name}:early" for name in early.CHANGES),
+]
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ollama")
     with serving(folder) as ollama:
-        for name in checkpoints.CONFIGS:
+        for name in CONFIGS:
             checkpoints.write(name, folder / name, checkpoints.recorded(name)["shapes"])
             (folder / name / "Modelfile").write_text("FROM .\n")
             ollama("create", name, cwd=folder / name)
         for name in QUANTIZED:
             ollama("create", name, "--quantize", "q8_0", cwd=folder / name.partition(":")[0])
-    return Store(folder / "models", folder / "cache")
+    store = Store(folder / "models", folder / "cache")
+    for name, change in early.CHANGES.items():
+        keys, tensors = contents(store.get(name).weights)
+        stored(store, f"{name}:early", model=tiny.save(folder / "early.gguf", change(keys, tensors), keys, tensors))
+    return store
 
 
 def errors(name, files):
     """The distance from each recorded row of logits, as a share of the row's length."""
     recorded = checkpoints.recorded(name)
-    with Direct(Path(files.weights)) as model:
-        logits = {"text": model.read(checkpoints.PROMPT)}
-        if "image" in recorded:
+    if "embedding" in recorded:
+        logits = {"embedding": embedded(files, bytes(checkpoints.PROMPT).decode())}
+    else:
+        with Direct(Path(files.weights)) as model:
+            logits = {"text": model.read(checkpoints.PROMPT)}
             around = checkpoints.BEFORE_IMAGE, checkpoints.AFTER_IMAGE
-            logits["image"] = model.look(Path(files.projector), checkpoints.picture(name), *around)
+            if "image" in recorded:
+                logits["image"] = model.look(Path(files.projector), checkpoints.picture(name), *around)
+            if "audio" in recorded:
+                logits["audio"] = model.listen(Path(files.projector), checkpoints.sound(), *around)
     return {
         kind: float(np.linalg.norm(row[: len(recorded[kind])] - recorded[kind]) / np.linalg.norm(recorded[kind]))
         for kind, row in logits.items()
@@ -62,7 +78,11 @@ def test_adapted_model_gives_the_logits_of_its_checkpoint(store, name):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("gptoss", "gpt-4o"), ("mistral3", "tekken"), ("qwen25vl", "qwen2"), ("qwen3vl", "qwen2"), ("qwen35", "qwen35")],
+    [
+        *(("gptoss", "gpt-4o"), ("mistral3", "tekken"), ("qwen25vl", "qwen2"), ("qwen3vl", "qwen2")),
+        *(("qwen35", "qwen35"), ("qwen3next", "qwen2"), ("llama4", "llama4"), ("olmo3", "dbrx")),
+        *(("glm4moelite", "glm4"), ("lfm2:early", "lfm2")),
+    ],
 )
 def test_adapted_model_names_its_own_pre_tokenizer(store, name, expected):
     files = layouts.runnable(store.get(name), store.cache_dir)
@@ -73,6 +93,18 @@ def test_adapted_model_names_its_own_pre_tokenizer(store, name, expected):
 def test_gemma_text_is_not_given_a_leading_space(store):
     with Direct(Path(layouts.runnable(store.get("gemma3"), store.cache_dir).weights)) as model:
         assert model.tokenize("hi") == list(b"hi")
+
+
+def test_gemma4_merges_pairs_and_prints_bytes_as_bytes(store):
+    with Direct(Path(layouts.runnable(store.get("gemma4"), store.cache_dir).weights)) as model:
+        pieces = [model.piece(token) for token in model.tokenize("b aé")]
+
+    assert pieces == [b"b", b" a", b"\xc3", b"\xa9"]
+
+
+def test_every_listed_end_token_ends_an_answer(store):
+    with Direct(Path(layouts.runnable(store.get("llama4"), store.cache_dir).weights)) as model:
+        assert [model.is_ending(IDS[token]) for token in ("<eos>", "[IMG_END]", "[IMG_BREAK]")] == [True, True, False]
 
 
 def test_server_sees_images_with_the_encoder_inside_ollamas_file(store, tmp_path):

@@ -1,3 +1,6 @@
+import base64
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -8,10 +11,13 @@ from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files, Placement
 from pannier.store import layouts
 from pannier.store.header import read_header
+from pannier.store.importers import convert
 from pannier.store.layouts import rewrite
 from pannier.store.store import Store
-from tests.layouts.models import marked, stored
+from tests.layouts.models import contents, embedded, marked, stored
+from tests.store.importers import roberta
 from tests.support import tiny
+from tests.support.logits import Direct
 
 
 @pytest.fixture
@@ -33,14 +39,11 @@ def test_ordinary_files_are_used_in_place(store, tmp_path, arch):
 @pytest.mark.parametrize(
     ("architecture", "keys", "tensors", "advice"),
     [
-        ("gemma3", {}, ["dense.0.weight"], "embeddinggemma"),
-        ("gemma4", {"tokenizer.ggml.model": "llama"}, [], "gemma-4"),
-        ("gemma4", {"tokenizer.ggml.model": "gemma4"}, ["v.patch_embd.weight"], "gemma-4"),
         ("gptoss", {}, ["blk.0.ffn_gate_up_exps.weight"], "gpt-oss"),
-        ("qwen3next", {}, ["blk.0.ssm_dt"], "Qwen3-Next"),
-        ("lfm2", {}, ["output_norm.weight"], "LFM2"),
-        ("olmo3", {}, [], "Olmo-3"),
-        ("bert", {"tokenizer.ggml.precompiled_charsmap": ["A", "B"]}, [], "USER/REPOSITORY"),
+        ("mllama", {}, [], "gemma-3"),
+        ("gemma3", {}, ["dense.0.weight"], "USER/REPOSITORY"),
+        ("olmo3", {}, ["a.blk.0.attn_q.weight"], "USER/REPOSITORY"),
+        ("bert", {"tokenizer.ggml.precompiled_charsmap": ["A", "?"]}, [], "USER/REPOSITORY"),
         ("unheard-of", {}, ["v.blk.0.attn_q.weight"], "USER/REPOSITORY"),
         ("qwen25vl", {}, ["v.unexpected.weight"], "USER/REPOSITORY"),
     ],
@@ -57,6 +60,8 @@ def test_other_layouts_are_refused_with_what_to_pull(store, tmp_path, architectu
     [
         ("gemma3n", {}, ["token_embd.weight", "per_layer_token_embd.weight"]),
         ("gemma4", {"tokenizer.ggml.model": "gemma4"}, []),
+        ("llama4", {}, ["token_embd.weight"]),
+        ("qwen35moe", {}, ["blk.0.ssm_dt.bias", "blk.0.ssm_beta.weight"]),
         ("gpt-oss", {}, ["blk.0.attn_sinks.weight"]),
         ("qwen3next", {}, ["blk.0.ssm_dt.bias"]),
         ("qwen3vl", {"qwen3vl.rope.dimension_sections": [24, 20, 20, 0]}, []),
@@ -72,7 +77,44 @@ def test_upstream_files_of_the_same_families_are_left_alone(store, tmp_path, arc
     assert files == Files(str(model.weights), identity=files.identity)
 
 
-def test_projector_without_a_type_is_refused(store, tmp_path):
+def test_old_llava_projector_sees_as_the_same_weights_with_a_type_do(store, tmp_path):
+    keys, tensors = contents(tiny.projector("gemma3", tmp_path, image_size=56))
+    draw, width = tiny.Draw(0), tiny.Spec.width
+    tensors = {name: data for name, data in tensors.items() if not name.startswith("mm.")}
+    tensors |= {"v.class_embd": draw.values(64), "v.position_embd.weight": draw.values(17, 64)}
+    tensors |= {"mm.0.weight": draw.matrix(width, 64), "mm.2.weight": draw.matrix(width, width)}
+    tensors |= {"mm.0.bias": draw.values(width), "mm.2.bias": draw.values(width)}
+    old, new = (
+        tiny.save(tmp_path / f"{kind}.gguf", "clip", keys | {"clip.projector_type": kind}, tensors)
+        for kind in (None, "mlp")
+    )
+    model = stored(store, "llava", model=tiny.write("llama", tmp_path), projector=old)
+    red, blue = (np.full((56, 56, 3), colour, np.uint8) for colour in ((255, 0, 0), (0, 0, 255)))
+
+    files = layouts.runnable(model, store.cache_dir)
+
+    assert files.weights == str(model.weights)
+    with Direct(model.weights) as direct:
+        seen = direct.look(Path(files.projector), red, "a", "b")
+        assert seen == pytest.approx(direct.look(new, red, "a", "b"))
+        assert seen != pytest.approx(direct.look(new, blue, "a", "b"), abs=0.01)
+    store.delete("llava")
+    assert not layouts.folders(store.cache_dir)
+
+
+def test_spelled_out_charsmap_embeds_as_the_same_weights_with_a_table_of_bytes_do(store, tmp_path):
+    (upstream,) = convert(roberta.write(tmp_path / "checkpoint"), tmp_path, "F32", lambda done, total: None)
+    keys, tensors = contents(upstream)
+    key = "tokenizer.ggml.precompiled_charsmap"
+    keys[key] = list(base64.b64encode(bytes(keys[key])).decode())
+    model = stored(store, "arctic", model=tiny.save(tmp_path / "arctic.gguf", "bert", keys, tensors))
+
+    files = layouts.runnable(model, store.cache_dir)
+
+    assert embedded(files, "A cab") == pytest.approx(embedded(Files(str(upstream)), "a cab"))  # the table lowers an A
+
+
+def test_projector_of_no_known_type_is_refused(store, tmp_path):
     model = stored(store, "m", model=tiny.write("llama", tmp_path), projector=marked(tmp_path, "clip"))
 
     with pytest.raises(InvalidRequestError, match=r"projector.*pannier pull"):

@@ -13,6 +13,7 @@ import pannier.store
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 _CACHE = platformdirs.user_cache_path("pannier-tests")
@@ -30,6 +31,10 @@ def smolvlm() -> tuple[Path, Path]:
 
 def minilm() -> Path:
     return _imported(MINILM) / "model.gguf"
+
+
+def multilingual() -> Path:
+    return _imported(MULTILINGUAL) / "model.gguf"
 
 
 def reranker() -> Path:

@@ -30,6 +30,8 @@ _IMPORTERS: dict[str, tuple[Importer, ...]] = {
     "SmolVLMForConditionalGeneration": (decoders.llama, vision.smolvlm),
     "BertModel": (bert.embedder,),
     "BertForSequenceClassification": (bert.reranker,),
+    "XLMRobertaModel": (bert.embedder,),
+    "XLMRobertaForSequenceClassification": (bert.reranker,),
 }
 
 
@@ -79,7 +81,7 @@ def _importers(config: Mapping[str, Any]) -> tuple[Importer, ...]:
     if name not in _IMPORTERS:
         raise InvalidRequestError(
             f"unsupported architecture {name!r}: safetensors can be imported for Llama, Mistral, Qwen2, Qwen3, "
-            "Gemma 3, SmolVLM and BERT; use a GGUF of this model instead"
+            "Gemma 3, SmolVLM, BERT and XLM-RoBERTa; use a GGUF of this model instead"
         )
     if config.get("quantization_config") or config.get("quantization"):
         raise InvalidRequestError("this checkpoint is already quantized; import the original weights, or use a GGUF")

@@ -1,12 +1,10 @@
-"""BERT, as an embedder or as a cross-encoder."""
-
-from dataclasses import replace
+"""BERT and XLM-RoBERTa, as an embedder or as a cross-encoder."""
 
 from gguf import PoolingType
 
 from pannier.errors import InvalidRequestError
 from pannier.store.importers import configs, pooling, vocabulary
-from pannier.store.importers.checkpoint import Checkpoint, parse
+from pannier.store.importers.checkpoint import Checkpoint, Tensor, parse
 from pannier.store.importers.writing import LazyGguf
 
 
@@ -23,14 +21,19 @@ def reranker(checkpoint: Checkpoint) -> LazyGguf:
     if (labels := len(config.id2label) if config.id2label else 2) != 1:
         raise InvalidRequestError(f"this classifier has {labels} labels; only a reranker, with one, can be imported")
     output, width = _encoder(checkpoint, config, PoolingType.RANK), config.hidden_size
-    output.tensors |= checkpoint.take_layer("bert.pooler.dense", "cls", width, width)
-    output.tensors |= checkpoint.take_layer("classifier", "cls.output", 1, width)
+    hidden, last = (
+        ("classifier.dense", "classifier.out_proj") if config.is_roberta else ("bert.pooler.dense", "classifier")
+    )
+    output.tensors |= checkpoint.take_layer(hidden, "cls", width, width)
+    output.tensors |= checkpoint.take_layer(last, "cls.output", 1, width)
+    checkpoint.discard("pooler.")
     return output
 
 
 def _encoder(checkpoint: Checkpoint, config: configs.Bert, pooled: PoolingType) -> LazyGguf:
     width, inner = config.hidden_size, config.intermediate_size
-    trained = pooling.trained_tokens(checkpoint, config.max_position_embeddings)
+    first = config.first_position
+    trained = pooling.trained_tokens(checkpoint, config.max_position_embeddings - first)
     output = LazyGguf("bert", "F16")
     output.describe(
         {
@@ -52,7 +55,10 @@ def _encoder(checkpoint: Checkpoint, config: configs.Bert, pooled: PoolingType) 
         ("LayerNorm", "token_embd_norm", width),
     ):
         output.tensors |= checkpoint.take_layer(f"{prefix}embeddings.{source}", target, *shape)
-    output.tensors["position_embd.weight"] = replace(output.tensors["position_embd.weight"], shape=(trained, width))
+    rows = output.tensors["position_embd.weight"].rows
+    output.tensors["position_embd.weight"] = Tensor(
+        (trained, width), lambda start, stop: rows(first + start, first + stop)
+    )
     for layer in range(config.num_hidden_layers):
         for source, target, *shape in (
             ("attention.self.query", "attn_q", width, width),

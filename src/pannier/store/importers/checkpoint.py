@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +18,8 @@ from pannier.errors import InvalidRequestError
 
 Floats = NDArray[np.float32]
 T = TypeVar("T")
+
+USE_GGUF = "use a GGUF of this model instead"
 
 _INDEX = "model.safetensors.index.json"
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -55,7 +58,21 @@ def parse(value: object, kind: type[T], file: str) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"cannot import this {file}: {error}") from None
+        raise InvalidRequestError(f"cannot import this {file}: {_in_plain_words(error, value)}; {USE_GGUF}") from None
+
+
+def _in_plain_words(error: msgspec.ValidationError, value: Any) -> str:
+    if error.__cause__:  # a check of ours
+        return str(error.__cause__)
+    problem, _, place = str(error).rpartition("`$") if "`$" in str(error) else (str(error), "", "")
+    path = place.rstrip("`").partition("[...]")[0]
+    if missing := re.match(r"Object missing required field `(\w+)`", problem):
+        return f"it lacks the setting {f'{path}.{missing[1]}'.lstrip('.')}"
+    for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", path):
+        value = value[key or int(index)]
+    return (
+        f"{path.lstrip('.') or 'its content'} is {json.dumps(value, ensure_ascii=False)[:80]}, which is not supported"
+    )
 
 
 class Checkpoint:
@@ -118,7 +135,7 @@ class Checkpoint:
         if self._left:
             raise InvalidRequestError(
                 f"the checkpoint has {len(self._left)} tensors that its architecture does not use, "
-                f"such as {min(self._left)}; use a GGUF of this model instead"
+                f"such as {min(self._left)}; {USE_GGUF}"
             )
 
     @cached_property

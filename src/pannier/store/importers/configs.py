@@ -82,6 +82,21 @@ class Bert(_Transformer):
     hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh"] = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
     id2label: dict[str, str] | None = None
+    architectures: list[str] = []
+    pad_token_id: Annotated[int, Meta(ge=0)] | None = 1
+
+    def __post_init__(self) -> None:
+        if self.first_position >= self.max_position_embeddings:
+            raise ValueError("pad_token_id leaves no position for a token")
+
+    @property
+    def is_roberta(self) -> bool:
+        return any(name.startswith("XLMRoberta") for name in self.architectures)
+
+    @property
+    def first_position(self) -> int:
+        """RoBERTa counts positions on from the id of its padding token."""
+        return (self.pad_token_id or 0) + 1 if self.is_roberta else 0
 
 
 class Siglip(Struct):

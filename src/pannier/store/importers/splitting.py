@@ -3,10 +3,12 @@
 A near miss would load and answer, a little worse, so anything that is not matched exactly is refused.
 """
 
-import json
+import base64
+from contextlib import suppress
 from typing import Any
 
 from pannier.errors import InvalidRequestError
+from pannier.store.importers.checkpoint import USE_GGUF
 
 Step = dict[str, Any]
 
@@ -51,6 +53,19 @@ _SENTENCE_PIECE: list[tuple[str, list[Step]]] = [
     ("never", [_MARK_SPACES, {"type": "Split", "pattern": {"String": " "}}]),  # no space is left to split at
     *((scheme, _metaspace(scheme)) for scheme in ("always", "first", "never")),
 ]
+_CHARSMAP: Step = {"type": "Precompiled"}
+_RUNS: Step = {"type": "Replace", "pattern": {"Regex": " {2,}"}}
+# The ways in which versions of transformers have spelled SentencePiece's treatment of spaces.
+_UNIGRAM: list[list[Step]] = [
+    [_CHARSMAP, *collapse, {"type": "Metaspace", "replacement": "▁", **prefix}]
+    for collapse in (
+        [{"type": "WhitespaceSplit"}],
+        [_RUNS | {"content": " "}],
+        [_RUNS | {"content": " "}, {"type": "WhitespaceSplit"}],
+        [{"type": "Strip", "strip_right": True}, _RUNS | {"content": "▁"}],
+    )
+    for prefix in ({"add_prefix_space": True}, {"prepend_scheme": "always"})
+]
 _WORD_PIECE: list[Step] = [
     {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True},
     {"type": "BertPreTokenizer"},
@@ -82,6 +97,15 @@ def space_prefix(steps: list[Step]) -> str:
     raise _unknown(steps)
 
 
+def charsmap(steps: list[Step]) -> bytes:
+    """The table by which a Unigram tokenizer normalises text."""
+    if any(_matches(steps, expected) for expected in _UNIGRAM):
+        with suppress(ValueError, TypeError):
+            if table := base64.b64decode(steps[0].get("precompiled_charsmap", ""), validate=True):
+                return table
+    raise _unknown(steps)
+
+
 def word_piece_folding(steps: list[Step]) -> tuple[bool, bool]:
     """Whether the text is put in lower case, and whether it loses its accents."""
     if not _matches(steps, _WORD_PIECE):
@@ -97,7 +121,5 @@ def _matches(steps: list[Step], expected: list[Step]) -> bool:
 
 
 def _unknown(steps: list[Step]) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"tokenizer.json splits text in a way that cannot be imported ({json.dumps(steps)[:400]}); "
-        "use a GGUF of this model instead"
-    )
+    names = ", then ".join(str(step.get("type")) for step in steps)[:200] or "not at all"
+    return InvalidRequestError(f"tokenizer.json splits text in a way that cannot be imported ({names}); {USE_GGUF}")

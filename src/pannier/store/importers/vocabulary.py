@@ -9,12 +9,13 @@ from msgspec import Meta, Struct
 
 from pannier.errors import InvalidRequestError
 from pannier.store.importers import splitting
-from pannier.store.importers.checkpoint import Checkpoint, parse
+from pannier.store.importers.checkpoint import USE_GGUF, Checkpoint, parse
 from pannier.store.importers.splitting import Step
 
 Id = Annotated[int, Meta(ge=0)]
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_NEVER = -1e4  # the score of a token that only pads the table
 # The role's name in tokenizer_config.json, and in GGUF (which has the spelling mistake).
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
 
@@ -26,8 +27,9 @@ class _Added(Struct):
 
 
 class _Model(Struct):
-    type: Literal["BPE", "WordPiece"]
-    vocab: dict[str, Id]
+    vocab: dict[str, Id] | list[tuple[str, float]]  # Unigram lists each token with its score
+    type: Literal["BPE", "WordPiece", "Unigram"] | None = None  # old files leave it out
+    unk_id: Id | None = None
     merges: list[str | tuple[str, str]] = []
     unk_token: str | None = None
     byte_fallback: bool = False
@@ -45,6 +47,7 @@ class _Tokenizer(Struct):
 
 class _Template(Struct):
     single: list[dict[str, dict[str, Any]]]
+    pair: list[Any] = []
 
 
 class _NamedTemplate(Struct):
@@ -66,7 +69,9 @@ def describe(checkpoint: Checkpoint, size: int, *, generates: bool) -> dict[str,
     tokens, types = _tokens(tokenizer, size)
     keys = _special_tokens(checkpoint, tokenizer, tokens, generates)
     steps = splitting.flatten(tokenizer.normalizer) + splitting.flatten(tokenizer.pre_tokenizer)
-    if tokenizer.model.type == "WordPiece":
+    if isinstance(tokenizer.model.vocab, list):
+        keys |= _unigram(tokenizer, tokenizer.model.vocab, steps, tokens)
+    elif tokenizer.model.type == "WordPiece" or not (tokenizer.model.type or tokenizer.model.merges):
         keys |= _word_piece(tokenizer.model, steps, tokens, types)
     elif tokenizer.model.byte_fallback:
         keys |= _sentence_piece(tokenizer.model, steps, tokens, types)
@@ -75,7 +80,9 @@ def describe(checkpoint: Checkpoint, size: int, *, generates: bool) -> dict[str,
         keys |= {"model": "gpt2", "pre": name, "tokens": tokens, "merges": _merges(tokenizer.model)}
         keys["normalizer.nfc"] = steps[0]["type"] == "NFC"
     if keys["model"] == "gemma4" and not keys["add_bos_token"]:  # llama.cpp would add one all the same
-        raise InvalidRequestError("a Metaspace tokenizer that puts no token before a text cannot be imported")
+        raise InvalidRequestError(
+            f"a Metaspace tokenizer that puts no token before a text cannot be imported; {USE_GGUF}"
+        )
     keys["token_type"] = types
     text, count = Counter(keys["tokens"]).most_common(1)[0]
     if count > 1:  # llama.cpp would abort
@@ -86,13 +93,15 @@ def describe(checkpoint: Checkpoint, size: int, *, generates: bool) -> dict[str,
 
 
 def _tokens(tokenizer: _Tokenizer, size: int) -> tuple[list[str], list[TokenType]]:
-    if (needed := max(tokenizer.model.vocab.values(), default=size) + 1) > size:
+    vocab = tokenizer.model.vocab
+    ids = vocab if isinstance(vocab, dict) else {text: index for index, (text, _) in enumerate(vocab)}
+    if (needed := max(ids.values(), default=size) + 1) > size:
         raise InvalidRequestError(
             f"tokenizer.json has {needed} tokens but the model has {size}; they do not belong together"
         )
     # Embedding tables are often padded to a round size, and a token may be added that the model never got a row for.
     tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
-    for text, index in tokenizer.model.vocab.items():
+    for text, index in ids.items():
         tokens[index], types[index] = text, TokenType.NORMAL
     for added in tokenizer.added_tokens:
         if added.id < size:
@@ -121,6 +130,35 @@ def _word_piece(model: _Model, steps: list[Step], tokens: list[str], types: list
         "normalizer.lowercase": lowercase,
         "normalizer.strip_accents": strip_accents,
     }
+
+
+def _unigram(
+    tokenizer: _Tokenizer, scored: list[tuple[str, float]], steps: list[Step], tokens: list[str]
+) -> dict[str, Any]:
+    unknown = tokenizer.model.unk_id
+    if tokenizer.model.byte_fallback or unknown is None or unknown >= len(scored):
+        raise InvalidRequestError(
+            f"a Unigram tokenizer can be imported only if it reads unknown letters as one unknown token; {USE_GGUF}"
+        )
+    return {
+        "model": "t5",
+        "tokens": tokens,
+        "scores": [score for _, score in scored] + [_NEVER] * (len(tokens) - len(scored)),
+        "precompiled_charsmap": splitting.charsmap(steps),
+        "unknown_token_id": unknown,
+        "add_space_prefix": True,
+        "remove_extra_whitespaces": True,
+        "add_sep_token": _doubles_separator(tokenizer.post_processor),
+    }
+
+
+def _doubles_separator(post_processor: Step | None) -> bool:
+    """Whether two tokens stand between the texts of a pair, as in RoBERTa."""
+    return any(
+        step.get("type") == "RobertaProcessing"
+        or (step.get("type") == "TemplateProcessing" and len(parse(step, _Template, "tokenizer.json").pair) == 6)
+        for step in splitting.flatten(post_processor)
+    )
 
 
 def _sentence_piece(model: _Model, steps: list[Step], tokens: list[str], types: list[TokenType]) -> dict[str, Any]:
@@ -171,7 +209,9 @@ def _wrapping(post_processor: Step | None) -> tuple[str | None, str | None]:
                     return None, closing
                 case [opening, None, closing]:
                     return opening, closing
-            raise InvalidRequestError("tokenizer.json puts several tokens around a text, which cannot be imported")
+            raise InvalidRequestError(
+                f"tokenizer.json puts several tokens around a text, which cannot be imported; {USE_GGUF}"
+            )
         match step:
             case {"cls": [str(opening), _], "sep": [str(closing), _]}:
                 return opening, closing

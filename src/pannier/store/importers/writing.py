@@ -81,7 +81,7 @@ def _write_header(path: Path, output: LazyGguf) -> None:
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in output.metadata.items():
-            kind = gguf.GGUFValueType.get_type(value)
+            kind = gguf.GGUFValueType.ARRAY if isinstance(value, bytes) else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if kind == gguf.GGUFValueType.INT32 else kind)
         for name, tensor in output.tensors.items():
             writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), _size(name, output), _type(name, output))

@@ -4,8 +4,8 @@ import hashlib
 from pathlib import Path
 
 from pannier.planner.plan import Files
-from pannier.store.layouts import copies, rules, text
-from pannier.store.layouts.copies import Keep, folders, forget, held_folder, sweep
+from pannier.store.layouts import copies, rules, tokens
+from pannier.store.layouts.copies import Keep, Original, folders, forget, held_folder, sweep
 from pannier.store.model import StoredModel
 
 __all__ = ["folders", "forget", "held_folder", "runnable", "sweep"]
@@ -13,18 +13,17 @@ __all__ = ["folders", "forget", "held_folder", "runnable", "sweep"]
 
 def runnable(model: StoredModel, cache_dir: Path, keep: Keep = lambda path, name: path) -> Files:
     """Return the model's files in a form that llama.cpp loads. The first call may have to copy them."""
-    header, shards, projector = model.header, model.shards, model.projector
-    if projector_header := model.projector_header:
-        rules.check_projector(projector_header, model.name)
+    name, header, projector_header = model.name, model.header, model.projector_header
     with model.reading("its weights"):
-        identity, overrides = _identity(model), tuple(text.llama3_overrides(header).items())
-    if rule := rules.rule_for(header, model.name):
-        makers = {"weights": rule.text}
-        if rule.vision and rules.has_vision(header) and not projector:
-            makers["projector"] = rule.vision
-        paths = copies.provide(model, makers, cache_dir, keep)
-        shards, projector = (paths["weights"],), paths.get("projector", projector)
-    weights, *more_weights = map(str, shards)
+        identity, overrides = _identity(model), tuple(tokens.llama3_overrides(header).items())
+    makers = rules.weights_makers(header, name, has_projector=projector_header is not None)
+    made: dict[str, Path] = {}
+    if model.projector and projector_header:
+        original = Original(name, [model.projector], projector_header)
+        made |= copies.provide(original, rules.projector_makers(projector_header, name), cache_dir, keep)
+    made |= copies.provide(Original(name, model.shards, header), makers, cache_dir, keep)
+    weights, *more_weights = map(str, [made["weights"]] if makers else model.shards)
+    projector = made.get("projector", model.projector)
     adapters = tuple(map(str, model.adapters))
     return Files(weights, str(projector) if projector else None, adapters, overrides, tuple(more_weights), identity)
 

@@ -3,37 +3,45 @@
 import hashlib
 import logging
 import shutil
-import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from pannier.store import disk, staging
 from pannier.store.header import Header, read_range
 from pannier.store.layouts import rules, writing
-from pannier.store.layouts.rewrite import Rewrite
+from pannier.store.layouts.rules import Makers
 from pannier.store.manifest import digest_hex
-from pannier.store.model import StoredModel
 from pannier.units import format_size
 
 log = logging.getLogger(__name__)
 
 # Given a copy and a name for it, returns the path to use: a link that outlives the copy's removal, or the copy's own.
 Keep = Callable[[Path, str], Path]
-Makers = Mapping[str, Callable[[Header], Rewrite]]  # by part: "weights" or "projector"
 
 _PARTIAL = "partial"
 _REMEDY = "free some space or point PANNIER_CACHE at a writable folder on a larger disk"
 
 
-def provide(model: StoredModel, makers: Makers, cache_dir: Path, keep: Keep) -> dict[str, Path]:
-    """Return the copy of each part of the model's weights, writing those that are not there."""
-    folder = _root(cache_dir) / model.weights.name
-    with _explained(model):
-        version = _version(model.shards)
+class Original(NamedTuple):
+    """A GGUF in the store: a model's weights, or its projector."""
+
+    model_name: str
+    shards: Sequence[Path]
+    header: Header
+
+
+def provide(original: Original, makers: Makers, cache_dir: Path, keep: Keep) -> dict[str, Path]:
+    """Return the copy of each part of the original, writing those that are not there."""
+    if not makers:
+        return {}
+    folder = _root(cache_dir) / original.shards[0].name
+    with _explained(original.model_name), rules.expected(original.header, original.model_name):
+        version = _version(original.shards)
         paths = {part: folder / f"{part}-{version}.gguf" for part in makers}
         found = _kept(paths, keep)
         if len(found) < len(paths):
@@ -43,7 +51,7 @@ def provide(model: StoredModel, makers: Makers, cache_dir: Path, keep: Keep) -> 
                     if not stale.name.endswith(f"-{version}.gguf"):
                         stale.unlink(missing_ok=True)
                 missing = {part: make for part, make in makers.items() if part not in found}
-                found |= _make(model, missing, paths, _root(cache_dir), keep) if missing else {}
+                found |= _make(original, missing, paths, _root(cache_dir), keep) if missing else {}
     return found
 
 
@@ -88,22 +96,23 @@ def _kept(paths: Mapping[str, Path], keep: Keep) -> dict[str, Path]:
     return found
 
 
-def _make(model: StoredModel, makers: Makers, paths: Mapping[str, Path], root: Path, keep: Keep) -> dict[str, Path]:
+def _make(original: Original, makers: Makers, paths: Mapping[str, Path], root: Path, keep: Keep) -> dict[str, Path]:
     """Write each part outside the blob's folder, which goes if the model is removed meanwhile."""
-    rewrites = {part: make(model.header) for part, make in makers.items()}
-    heads = {part: writing.encode(rewrite, partial(read_range, model.weights)) for part, rewrite in rewrites.items()}
+    name, shards, header = original
+    rewrites = {part: make(header) for part, make in makers.items()}
+    heads = {part: writing.encode(rewrite, partial(read_range, shards[0])) for part, rewrite in rewrites.items()}
     (root / _PARTIAL).unlink(missing_ok=True)
     needed_bytes, free_bytes = sum(size for _, size in heads.values()), shutil.disk_usage(root).free
     if needed_bytes > free_bytes:
         raise disk.DiskError(
-            f"model '{model.name}' is in Ollama's own layout and needs a copy of {format_size(needed_bytes)}, "
+            f"model '{name}' is in Ollama's own layout and needs a copy of {format_size(needed_bytes)}, "
             f"but the cache folder has {format_size(free_bytes)} free; {_REMEDY}"
         )
-    log.info("Adapting %s from Ollama's layout, once: %s in the cache folder.", model.name, format_size(needed_bytes))
+    log.info("Adapting %s from Ollama's layout, once: %s in the cache folder.", name, format_size(needed_bytes))
     made = {}
     try:
         for part, rewrite in rewrites.items():
-            writing.write(rewrite, heads[part][0], model.shards, root / _PARTIAL)
+            writing.write(rewrite, heads[part][0], shards, root / _PARTIAL)
             made[part] = _publish(root / _PARTIAL, paths[part], keep)
     finally:
         (root / _PARTIAL).unlink(missing_ok=True)
@@ -125,14 +134,11 @@ def _full_name(path: Path) -> str:
 
 
 @contextmanager
-def _explained(model: StoredModel) -> Iterator[None]:
+def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise disk.failure(f"write a copy of model '{model.name}'", error, _REMEDY) from error
-    except (LookupError, TypeError, ValueError, ZeroDivisionError, struct.error) as error:
-        log.warning("The layout of %s is not as its rule expects: %r.", model.name, error)
-        raise rules.refusal(model.name, model.header.architecture) from error
+        raise disk.failure(f"write a copy of model '{name}'", error, _REMEDY) from error
 
 
 def _lock(cache_dir: Path) -> FileLock:

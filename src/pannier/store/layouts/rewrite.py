@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 F32 = 0
-VISION_PREFIXES = ("v.", "mm.")
+ENCODER_PREFIXES = ("v.", "a.", "mm.", "model.vision_tower.")
 
-Value = bool | int | float | str | list[Any]
+Value = bool | int | float | str | bytes | list[Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,10 @@ class Rewrite:
 
     @classmethod
     def of_text(cls, source: Header, architecture: str | None = None) -> "Rewrite":
-        """Everything but the vision encoder, perhaps under another architecture's name."""
+        """Everything but the encoders of images and audio, perhaps under another architecture's name."""
         rewrite = cls(source, architecture or source.architecture)
         rewrite.keys = dict(source.fields)
-        rewrite.tensors = {t.name: whole(t) for t in source.tensors if not t.name.startswith(VISION_PREFIXES)}
+        rewrite.tensors = {t.name: whole(t) for t in source.tensors if not t.name.startswith(ENCODER_PREFIXES)}
         if architecture:
             rewrite.keys["general.architecture"] = architecture
             for key in [key for key in rewrite.keys if key.startswith(f"{source.architecture}.")]:
@@ -53,8 +53,8 @@ class Rewrite:
         return rewrite
 
     @classmethod
-    def of_vision(cls, source: Header) -> "Rewrite":
-        tensors = {t.name: whole(t) for t in source.tensors if t.name.startswith(VISION_PREFIXES)}
+    def of_encoders(cls, source: Header) -> "Rewrite":
+        tensors = {t.name: whole(t) for t in source.tensors if t.name.startswith(ENCODER_PREFIXES)}
         return cls(source, "clip", {"general.architecture": "clip"}, tensors)
 
     def set(self, values: Mapping[str, Value]) -> None:
@@ -74,6 +74,10 @@ class Rewrite:
 
 def whole(tensor: Tensor) -> Piece:
     return Piece(tensor.type, tensor.shape, (tensor,))
+
+
+def first_rows(tensor: Tensor, count: int) -> Piece:
+    return whole(tensor._replace(shape=(tensor.shape[0], count), size=tensor.size // tensor.shape[1] * count))
 
 
 def row(tensor: Tensor, index: int) -> Piece:

@@ -1,49 +1,86 @@
 """How each layout's language model differs from what upstream llama.cpp reads."""
 
 from pannier.store.header import Header
-from pannier.store.layouts.rewrite import Rewrite
-
-_PRE, _TOKENS, _TYPES = "tokenizer.ggml.pre", "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
-_CONTROL = 3  # a token type
-_LLAMA3_END_OF_TEXT, _LLAMA3_END_OF_TURN = 128001, 128009
+from pannier.store.layouts import tokens
+from pannier.store.layouts.rewrite import Rewrite, first_rows
 
 
 def gemma3(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source)
+    _default_gemma3_keys(rewrite)
+    if source.of_architecture("context_length") >= 131072:  # 4B and up; Ollama has the factor in its code
+        rewrite.default({"rope.scaling.type": "linear", "rope.scaling.factor": 8.0})
+    tokens.fit_gemma(rewrite)
+    return rewrite
+
+
+def embeddinggemma(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source, "gemma-embedding")
+    for key in ("attention.causal", "attention.sliding_window_pattern"):  # llama.cpp knows both
+        rewrite.keys.pop(f"gemma-embedding.{key}", None)
+    rewrite.rename({r"^dense\.0": "dense_2", r"^dense\.1": "dense_3", r"^norm\.": "output_norm."})
+    for layer in ("dense_2", "dense_3"):
+        inputs, outputs = rewrite.tensors[f"{layer}.weight"].shape
+        rewrite.set({f"{layer}_feat_in": inputs, f"{layer}_feat_out": outputs})
+    _default_gemma3_keys(rewrite)
+    tokens.fit_gemma(rewrite)
+    return rewrite
+
+
+def gemma3n(source: Header) -> Rewrite:
     rewrite, old = Rewrite.of_text(source), source.of_architecture
     rewrite.default(
         {
-            "attention.layer_norm_rms_epsilon": 1e-6,
-            "rope.freq_base": old("rope.global.freq_base", 1e6),
-            "rope.freq_base_swa": old("rope.local.freq_base", 1e4),
+            "attention.key_length": old("head_dim"),
+            "attention.value_length": old("head_dim"),
+            "rope.freq_base_swa": old("rope.freq_base_local"),
         }
     )
-    if old("context_length") >= 131072:  # 4B and up; Ollama has the factor in its code
-        rewrite.default({"rope.scaling.type": "linear", "rope.scaling.factor": 8.0})
-    rewrite.keys.setdefault("tokenizer.ggml.add_space_prefix", False)
-    rows = rewrite.tensors["token_embd.weight"].shape[1]
-    arrays = {key: source.array(key)[:rows] for key in (_TOKENS, _TYPES, "tokenizer.ggml.scores")}
-    for index, token in enumerate(arrays[_TOKENS]):
-        if token in ("<start_of_image>", "<end_of_image>"):  # llama.cpp puts them around an image as text
-            arrays[_TYPES][index] = _CONTROL
-    rewrite.keys |= arrays
+    # The tokens past those of the per-layer embeddings stand for images and audio, which these files cannot read.
+    rows = rewrite.tensors["per_layer_token_embd.weight"].shape[1]
+    rewrite.tensors["token_embd.weight"] = first_rows(rewrite.tensors["token_embd.weight"].sources[0], rows)
+    if source.metadata.get(tokens.MODEL) == "gpt2":  # made from tokenizer.json: it has merges, and no real scores
+        rewrite.keys[tokens.MODEL] = "gemma4"
+    tokens.fit_gemma(rewrite)
+    tokens.name_endings(rewrite)
+    return rewrite
+
+
+def gemma4(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source)
+    rewrite.rename(  # the names in early files
+        {
+            r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale",
+            r"\.layer_scalar$": ".layer_output_scale.weight",
+            r"\.attn_post_norm": ".post_attention_norm",
+            r"\.ffn_pre_norm\.": ".ffn_norm.",
+            r"\.ffn_(pre|post)_norm": r".\1_ffw_norm",
+        }
+    )
+    rewrite.keys[tokens.MODEL] = "gemma4"
+    tokens.fit_gemma(rewrite)
+    tokens.name_endings(rewrite)
     return rewrite
 
 
 def qwen35(source: Header) -> Rewrite:
-    rewrite = Rewrite.of_text(source)
-    if isinstance(counts := source.of_architecture("attention.head_count_kv"), list):
-        rewrite.set({"attention.head_count_kv": max(counts)})
-        rewrite.default({"attention.recurrent_layers": [count == 0 for count in counts]})
+    rewrite = _delta_net(Rewrite.of_text(source))
     _set_rope_sections(rewrite, source.of_architecture("rope.dimension_sections", [11, 11, 10]))
-    rewrite.rename({r"\.ssm_dt$": ".ssm_dt.bias"})
-    rewrite.tensors = {name: piece for name, piece in rewrite.tensors.items() if not name.startswith("mtp.")}
+    return rewrite
+
+
+def qwen3next(source: Header) -> Rewrite:
+    """Later versions of Ollama label these files, and their pre-tokenizer, as Qwen3.5's."""
+    rewrite = _delta_net(Rewrite.of_text(source, "qwen3next"))
+    rewrite.keys[tokens.PRE] = "qwen2"
+    tokens.name_endings(rewrite)
     return rewrite
 
 
 def gptoss(source: Header) -> Rewrite:
     rewrite = Rewrite.of_text(source, "gpt-oss")
     rewrite.default({"rope.scaling.type": "yarn"})
-    rewrite.keys[_PRE] = "gpt-4o"
+    rewrite.keys[tokens.PRE] = "gpt-4o"
     rewrite.rename(
         {
             r"\.attn_out\.": ".attn_output.",
@@ -67,14 +104,14 @@ def mistral3(source: Header) -> Rewrite:
     )
     if old("rope.scaling.type") in ("", "default"):  # llama.cpp aborts on these
         rewrite.set({"rope.scaling.type": "none"})
-    _default_pre_tokenizer(rewrite, "tekken")
+    tokens.default_pre_tokenizer(rewrite, "tekken")
     return rewrite
 
 
 def qwen25vl(source: Header) -> Rewrite:
     rewrite = Rewrite.of_text(source, "qwen2vl")
     _set_rope_sections(rewrite, source.of_architecture("rope.mrope_section", [16, 24, 24]))
-    _default_pre_tokenizer(rewrite, "qwen2")
+    tokens.default_pre_tokenizer(rewrite, "qwen2")
     return rewrite
 
 
@@ -84,21 +121,68 @@ def qwen3vl(source: Header) -> Rewrite:
     rewrite.default({"n_deepstack_layers": len(source.of_architecture("vision.deepstack_visual_indexes", []))})
     if source.architecture == "qwen3vlmoe":
         _default_expert_width(rewrite)
-    _default_pre_tokenizer(rewrite, "qwen2")
+    tokens.default_pre_tokenizer(rewrite, "qwen2")
     return rewrite
 
 
-def llama3_overrides(source: Header) -> dict[str, int | str]:
-    """Early Llama 3 files load, but split text by GPT-2's rules and name the wrong end token."""
-    overrides: dict[str, int | str] = {}
-    if _lacks_pre_tokenizer(source):
-        overrides[_PRE] = "llama-bpe"
-    if source.metadata.get("tokenizer.ggml.eos_token_id", _LLAMA3_END_OF_TEXT) == _LLAMA3_END_OF_TEXT:
-        overrides |= dict.fromkeys(("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id"), _LLAMA3_END_OF_TURN)
-    may_be_llama3 = source.architecture == "llama" and len(source.metadata.get(_TOKENS, ())) > _LLAMA3_END_OF_TURN
-    return (
-        overrides if overrides and may_be_llama3 and source.array(_TOKENS)[_LLAMA3_END_OF_TURN] == "<|eot_id|>" else {}
+def llama4(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source)
+    tokens.default_pre_tokenizer(rewrite, "llama4")
+    tokens.name_endings(rewrite)
+    return rewrite
+
+
+def glm4moelite(source: Header) -> Rewrite:
+    """llama.cpp counts the one compressed head that is cached, and gives the sizes of the real heads other keys."""
+    rewrite, old = Rewrite.of_text(source, "deepseek2"), source.of_architecture
+    rewrite.set(
+        {
+            "attention.head_count_kv": 1,
+            "attention.key_length": old("attention.kv_lora_rank") + old("rope.dimension_count"),
+            "attention.value_length": old("attention.kv_lora_rank"),
+            "attention.key_length_mla": old("attention.key_length"),
+            "attention.value_length_mla": old("attention.value_length"),
+        }
     )
+    tokens.default_pre_tokenizer(rewrite, "glm4")
+    tokens.name_endings(rewrite)
+    return rewrite
+
+
+def olmo3(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source, "olmo2")
+    rewrite.keys.pop("olmo2.rope.scaling.attn_factor", None)  # llama.cpp derives it, and would apply it twice
+    tokens.default_pre_tokenizer(rewrite, "dbrx")
+    tokens.name_endings(rewrite)
+    return rewrite
+
+
+def lfm2(source: Header) -> Rewrite:
+    rewrite = Rewrite.of_text(source)
+    rewrite.rename({r"^output_norm\.": "token_embd_norm."})
+    rewrite.set({"feed_forward_length": rewrite.tensors["blk.0.ffn_gate.weight"].shape[1]})
+    rewrite.keys[tokens.PRE] = "lfm2"
+    return rewrite
+
+
+def _default_gemma3_keys(rewrite: Rewrite) -> None:
+    old = rewrite.source.of_architecture
+    rewrite.default(
+        {
+            "attention.layer_norm_rms_epsilon": 1e-6,
+            "rope.freq_base": old("rope.global.freq_base", 1e6),
+            "rope.freq_base_swa": old("rope.local.freq_base", 1e4),
+        }
+    )
+
+
+def _delta_net(rewrite: Rewrite) -> Rewrite:
+    if isinstance(counts := rewrite.source.of_architecture("attention.head_count_kv"), list):
+        rewrite.set({"attention.head_count_kv": max(counts)})
+        rewrite.default({"attention.recurrent_layers": [count == 0 for count in counts]})
+    rewrite.rename({r"\.ssm_dt$": ".ssm_dt.bias"})
+    rewrite.tensors = {name: piece for name, piece in rewrite.tensors.items() if not name.startswith("mtp.")}
+    return rewrite
 
 
 def _set_rope_sections(rewrite: Rewrite, sections: list[int]) -> None:
@@ -107,13 +191,3 @@ def _set_rope_sections(rewrite: Rewrite, sections: list[int]) -> None:
 
 def _default_expert_width(rewrite: Rewrite) -> None:
     rewrite.default({"expert_feed_forward_length": rewrite.tensors["blk.0.ffn_gate_exps.weight"].shape[1]})
-
-
-def _default_pre_tokenizer(rewrite: Rewrite, name: str) -> None:
-    if _lacks_pre_tokenizer(rewrite.source):
-        rewrite.keys[_PRE] = name
-
-
-def _lacks_pre_tokenizer(source: Header) -> bool:
-    """Ollama's engine has each model's pattern in its code, so its converter often leaves the key at `default`."""
-    return source.metadata.get(_PRE, "") in ("", "default")

@@ -1,10 +1,11 @@
-"""How to make a llama.cpp projector of the vision encoder that Ollama keeps inside the model's file."""
+"""How to make a llama.cpp projector of the encoders that Ollama keeps inside the model's file."""
 
+import itertools
 import math
 from dataclasses import replace
 
 from pannier.store.header import Header
-from pannier.store.layouts.rewrite import Rewrite, Value, interleaved, joined, row, widened
+from pannier.store.layouts.rewrite import Rewrite, Value, interleaved, joined, row, whole, widened
 
 _HALF: dict[str, Value] = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _CLIP: dict[str, Value] = {
@@ -25,6 +26,62 @@ def gemma3(source: Header) -> Rewrite:
         r"^mm\.mm_": "mm.",
     }
     return _finished(_projector(source, "gemma3", "gelu", renames, _HALF))
+
+
+def gemma4(source: Header) -> Rewrite:
+    renames = {
+        r"^model\.vision_tower\.std_": "v.std_",
+        r"^a\.pre_encode\.out": "a.input_projection",
+        r"^mm\.a\.fc": "a.pre_encode.out",
+        r"^(a\..*)\.ln1\.": r"\1.attn_pre_norm.",
+        r"^(a\..*)\.ln2\.": r"\1.attn_post_norm.",
+        r"\.layer_pre_norm\.": ".ln2.",
+        r"\.linear_pos\.": ".attn_k_rel.",
+    }
+    defaults: dict[str, Value] = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "image_size": 224}
+    rewrite = _projector(source, "gemma4v", "gelu", renames, defaults)
+    rewrite.keys["clip.vision.projector_type"] = rewrite.keys.pop("clip.projector_type")  # each encoder has its own
+    if "v.clamp_data" in rewrite.tensors:
+        _unpack_clamps(rewrite)
+    if "a.input_projection.weight" in rewrite.tensors:
+        _copy_keys(rewrite, "audio")
+        rewrite.set({"has_audio_encoder": True, "audio.projector_type": "gemma4a"})
+        rewrite.default(
+            {
+                "audio.num_mel_bins": 128,
+                "audio.projection_dim": source.of_architecture("embedding_length"),
+                "audio.feed_forward_length": rewrite.tensors["a.blk.0.ffn_up.weight"].shape[1],
+                "audio.attention.layer_norm_epsilon": 1e-6,
+            }
+        )
+    return _finished(rewrite)
+
+
+def llama4(source: Header) -> Rewrite:
+    renames = {
+        r"^v\.vision_adapter\.mlp\.fc": "mm.model.mlp.",
+        r"^mm\.linear_1": "mm.model.fc",
+        r"^v\.(class|patch)_embedding": r"v.\1_embd",
+        r"^v\.positional_embedding_vlm": "v.position_embd.weight",
+        r"^v\.layernorm_(pre|post)": r"v.\1_ln",
+        r"\.attn_output": ".attn_out",
+        r"\.attn_norm": ".ln1",
+        r"\.ffn_norm": ".ln2",
+        r"\.mlp\.fc1": ".ffn_up",
+        r"\.mlp\.fc2": ".ffn_down",
+    }
+    defaults = {
+        **_HALF,
+        "attention.layer_norm_epsilon": source.of_architecture("vision.layer_norm_epsilon") or 1e-5,
+        "projector.scale_factor": round(1 / (source.of_architecture("vision.pixel_shuffle_ratio") or 0.5)),
+    }
+    return _finished(_projector(source, "llama4", "gelu", renames, defaults))
+
+
+def llava(source: Header) -> Rewrite:
+    """A projector in a file of its own, from the time when there was only one type."""
+    tensors = {tensor.name: whole(tensor) for tensor in source.tensors}
+    return Rewrite(source, "clip", {**source.fields, "clip.projector_type": "mlp"}, tensors)
 
 
 def mistral3(source: Header) -> Rewrite:
@@ -91,13 +148,10 @@ def qwen3vl(source: Header) -> Rewrite:
 def _projector(
     source: Header, kind: str, activation: str, renames: dict[str, str], defaults: dict[str, Value]
 ) -> Rewrite:
-    rewrite = Rewrite.of_vision(source)
+    rewrite = Rewrite.of_encoders(source)
     rewrite.rename(renames)
     rewrite.set({"projector_type": kind, "has_vision_encoder": True, f"use_{activation}": True})
-    prefix = f"{source.architecture}."
-    for key, stored in source.fields.items():
-        if key.startswith(f"{prefix}vision.") and source.metadata[key]:  # the converter writes 0 for what it lacks
-            rewrite.keys[f"clip.{key.removeprefix(prefix)}"] = stored
+    _copy_keys(rewrite, "vision")
     derived: dict[str, Value] = {
         "projection_dim": source.of_architecture("embedding_length"),
         "feed_forward_length": rewrite.tensors["v.blk.0.ffn_up.weight"].shape[1],
@@ -105,6 +159,27 @@ def _projector(
     }
     rewrite.default({f"vision.{key}": value for key, value in (derived | defaults).items()})
     return rewrite
+
+
+def _copy_keys(rewrite: Rewrite, encoder: str) -> None:
+    source = rewrite.source
+    prefix = f"{source.architecture}."
+    for key, stored in source.fields.items():
+        if key.startswith(f"{prefix}{encoder}.") and source.metadata[key]:  # the converter writes 0 for what it lacks
+            rewrite.keys[f"clip.{key.removeprefix(prefix)}"] = stored
+
+
+def _unpack_clamps(rewrite: Rewrite) -> None:
+    """Early Gemma 4 files have the limits of every linear layer in one tensor."""
+    (packed,) = rewrite.tensors.pop("v.clamp_data").sources
+    column = packed._replace(shape=(1, *packed.shape))
+    limits = itertools.product(
+        range(rewrite.source.of_architecture("vision.block_count")),
+        ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_gate", "ffn_up", "ffn_down"),
+        ("input_min", "input_max", "output_min", "output_max"),
+    )
+    for index, (block, layer, limit) in enumerate(limits):
+        rewrite.tensors.setdefault(f"v.blk.{block}.{layer}.{limit}", row(column, index))
 
 
 def _finished(rewrite: Rewrite) -> Rewrite:

@@ -103,6 +103,8 @@ def _stored(value: Field | Value, original: bytes) -> bytes:
 def _encoded(value: Value) -> bytes:
     if isinstance(value, str):
         return struct.pack("<I", ValueType.STRING) + _string(value)
+    if isinstance(value, bytes):
+        return struct.pack("<IIQ", ValueType.ARRAY, ValueType.UINT8, len(value)) + value
     if not isinstance(value, list):
         kind, code = _SCALARS[type(value)]
         return struct.pack(f"<I{code}", kind, value)

@@ -1,5 +1,6 @@
 """Sparse files with the true headers of a model that is not downloaded. A dry run cannot tell them from the model."""
 
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from pannier.planner.plan import Files
 from pannier.settings import Settings
 from pannier.store import merging, shards
 from pannier.store.create.sources import is_checkpoint
-from pannier.store.header import MAX_HEADER_BYTES, parse_header, read_header, read_range
+from pannier.store.header import MAX_HEADER_BYTES, Header, parse_header, read_header, read_range
 from pannier.store.layouts import rules, writing
 from pannier.store.names import Name
 from pannier.store.remote import HUB_HOSTS
@@ -93,14 +94,18 @@ def _hollow(parts: list[Remote], folder: Path) -> str:
 
 def _adapted(files: Files, name: str, folder: Path) -> Files:
     """As `layouts.runnable` would leave the files, without the tensors."""
-    header = read_header(files.weights)
-    rule, read = rules.rule_for(header, name), partial(read_range, Path(files.weights))
-    if rule is None:
-        return files
-    projector = files.projector
-    if rule.vision and rules.has_vision(header) and not projector:
-        projector = _sparse(folder / "projector.gguf", *writing.encode(rule.vision(header), read))
-    return Files(_sparse(folder / "weights.gguf", *writing.encode(rule.text(header), read)), projector, files.adapters)
+    made = {"weights": files.weights}
+    sources: dict[str, Callable[[Header, str], rules.Makers]] = {
+        files.weights: partial(rules.weights_makers, has_projector=files.projector is not None)
+    }
+    if files.projector:
+        sources[files.projector] = rules.projector_makers
+    for path, makers_for in sources.items():
+        header, read = read_header(path), partial(read_range, Path(path))
+        with rules.expected(header, name):
+            for part, make in makers_for(header, name).items():
+                made[part] = _sparse(folder / f"{part}.gguf", *writing.encode(make(header), read))
+    return Files(made["weights"], made.get("projector", files.projector), files.adapters)
 
 
 def _sparse(path: Path, head: bytes, size: int) -> str:
