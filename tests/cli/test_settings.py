@@ -146,6 +146,12 @@ def test_model_settings_in_the_manual_apply_also_when_saved_on_windows(tmp_path)
         (b"[a]\nparallel = 0", "parallel = 0"),
         (b"[a]\ndevices = 'CUDA0'", "devices = 'CUDA0'"),
         (b"[a]\n['A:latest']", "twice"),
+        ("[a]\npinned\u00a0= true".encode(), "line 2.*no-break space"),
+        ("[\u201ca\u201d]".encode(), "left double quotation mark"),
+        ('["a\u200b"]'.encode(), "zero width space"),
+        ("[a]\npinned = True # caf\u00e9".encode(), "line 2.*written like pinned = true"),
+        (b"```toml\n[a]\n```", "backquotes"),
+        (b"[a]\n[a]", "each model.*once"),
         ("[a]".encode("utf-16"), "UTF-8"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pannier.cli.chat import images
+from pannier.cli.chat import attachments
 from pannier.cli.chat.prompt import read_entry
 from pannier.cli.chat.reply import statistics
 from pannier.cli.display import human
@@ -106,7 +106,31 @@ def picture(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "my cat (1).PNG").write_bytes(b"pixels")
+    for name in "red.png", "talk.mp3", "scan.tiff", "pics/red.png":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(name.encode())
     return base64.b64encode(b"pixels").decode()
+
+
+def sees(capability):
+    return capability == "vision"
+
+
+@pytest.mark.parametrize(
+    ("text", "left", "files"),
+    [
+        ("What is in red.png", "What is in", ["red.png"]),
+        ("Is (pics/red.png) like `red.png`?", "Is () like ?", ["pics/red.png", "red.png"]),
+        ("red.png,talk.mp3.", ",.", ["red.png", "talk.mp3"]),
+        ("看red.png里", "看里", ["red.png"]),
+        ("see my cat (1).PNG", "see", ["pixels"]),
+        ("see {}/my%20cat%20(1).PNG", "see", ["pixels"]),
+    ],
+)
+def test_file_is_attached_by_any_name_that_finds_it(picture, tmp_path, text, left, files):
+    encoded = [base64.b64encode(each.encode()).decode() for each in files]
+
+    assert attachments.attach(text.format(tmp_path.as_uri()), lambda _: True) == (left, encoded)
 
 
 @pytest.mark.parametrize(
@@ -116,29 +140,32 @@ def picture(tmp_path, monkeypatch):
 def test_image_is_attached_however_its_path_was_dropped(picture, tmp_path, path):
     path = path.format(tmp_path)
 
-    assert images.attach(f"is /this a cat: {path} {path}", True) == ("is /this a cat:", [picture, picture])
+    assert attachments.attach(f"is /this a cat: {path} {path}", sees) == ("is /this a cat:", [picture, picture])
 
 
 @pytest.mark.parametrize(
-    ("text", "sees", "remark"),
+    ("text", "can", "remark"),
     [
         ("see ./dog.png", True, "There is no file './dog.png'"),
         ("see ./my cat (1).PNG", False, "cannot see images"),
-        ("see https://example.com/a.png and/or b.png", True, ""),
+        ("see dog.png", True, "There is no file 'dog.png'"),
+        ("see scan.tiff", True, "Convert it"),
+        ("hear 'talk.mp3'", False, "cannot hear audio"),
+        ("see https://example.com/red.png, red.png.bak, *.png or a .png", True, ""),
     ],
 )
-def test_path_that_is_not_attached_stays_and_the_user_is_told(picture, capsys, text, sees, remark):
-    assert images.attach(text, sees) == (text, [])
+def test_path_that_is_not_attached_stays_and_the_user_is_told(picture, capsys, text, can, remark):
+    assert attachments.attach(text, lambda _: can) == (text, [])
     said = capsys.readouterr().err
     assert remark in said and bool(said) == bool(remark)
 
 
 def test_image_over_the_limit_is_refused_unread(picture):
     with open("big.jpg", "wb") as file:  # noqa: PTH123
-        file.truncate(images.MAX_IMAGE_BYTES + 1)
+        file.truncate(attachments.MAX_FILE_BYTES + 1)
 
     with pytest.raises(PannierError, match="100 MB limit"):
-        images.attach("./big.jpg", True)
+        attachments.attach("./big.jpg", sees)
 
 
 @pytest.mark.parametrize(

@@ -223,17 +223,20 @@ class Registry(Host):
 
 
 class Hub(Host):
-    """The two routes of Hugging Face that a pull uses. Give its `url` as HF_ENDPOINT."""
+    """The routes of Hugging Face that a pull and a search use. Give its `url` as HF_ENDPOINT."""
 
     def __init__(self, storage=None):
         super().__init__()
         self.storage, self.repositories, self.gated = storage, {}, {}
+        self.found = []  # the reply to any search
 
     def add(self, repository, files, token=None):
         self.repositories[repository], self.gated[repository] = files, token
         return f"hf.co/{repository}"
 
     def answer(self, request):
+        if request.path == "/api/models":
+            return 200, {}, json.dumps(self.found).encode()
         pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.*))?"
         repository, name = re.fullmatch(pattern, request.path).groups()
         if (files := self.repositories.get(repository)) is None:

@@ -12,6 +12,7 @@ from urllib.error import URLError
 
 from pannier import __version__
 from pannier.address import Address
+from pannier.cli import model_names
 from pannier.errors import NotFoundError, PannierError
 
 Json = dict[str, Any]
@@ -42,8 +43,20 @@ class Client:
         return version if program == "pannier" else None
 
     def call(self, method: str, route: str, body: Json | None = None) -> Json:
-        with self._send(method, route, body) as response:
-            return self._decode(response.read() or b"{}")
+        try:
+            with self._send(method, route, body) as response:
+                return self._decode(response.read() or b"{}")
+        except NotFoundError as error:
+            name = body and (body.get("source") or body.get("from") or body.get("model"))
+            raise NotFoundError(f"{error}{self.suggestion(name) if name else ''}") from None
+
+    def suggestion(self, model: str) -> str:
+        """Words that name the stored models which are near to this one, if any are."""
+        try:
+            stored = self.call("GET", "/api/tags").get("models") or []
+        except PannierError:
+            return ""
+        return model_names.suggestion(model, (each["name"] for each in stored))
 
     def stream(self, route: str, body: Json) -> Generator[Json, None, None]:
         """Yield each line of the reply. A stream that stops before its last line is an error."""

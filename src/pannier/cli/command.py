@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
+from pannier.cli.model_names import is_written_as_path
 from pannier.errors import PannierError
 from pannier.settings import ClientSettings
 from pannier.variables import Variable
@@ -45,8 +46,15 @@ class OptionalValue(click.Option):
         return f"{self.opts[0]}[={self.metavar}]", self.help or ""
 
 
-def model_argument(name: str = "model", **attributes: Any) -> Callable[[F], F]:
-    return click.argument(name, shell_complete=_complete_model, **attributes)
+def model_argument(name: str = "model", *, or_path: bool = False, **attributes: Any) -> Callable[[F], F]:
+    return click.argument(name, shell_complete=_complete_model, callback=None if or_path else _no_path, **attributes)
+
+
+def _no_path(_context: click.Context, _parameter: click.Parameter, value: str | tuple[str, ...]) -> object:
+    for name in (value,) if isinstance(value, str) else value or ():
+        if is_written_as_path(name):
+            raise PannierError(f"this command takes a model's name; `pannier run {name}` stores that file under one")
+    return value
 
 
 def _complete_model(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:

@@ -1,6 +1,7 @@
 """`pannier create`."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from pannier.cli.command import Command
 from pannier.cli.connect import connect
 from pannier.cli.display.progress import Report, follow, reporting
 from pannier.cli.display.terminal import note
-from pannier.store.create.recipe import Recipe, parse_recipe, read_recipe
+from pannier.errors import NotFoundError
+from pannier.store.create.recipe import Recipe, add_files, parse_recipe, read_recipe
 
 _BLOCK_BYTES = 4 << 20
 
@@ -37,6 +39,25 @@ def create(model: str, file: Path | None, quantize: str | None, draft_quantize: 
                 for field, files in recipe.uploads.items()
             }
         follow(client.stream("/api/create", {"model": model, **recipe.fields, **uploads, **flags}))
+
+
+def store_weights(client: Client, path: str) -> str:
+    """Make a model of a GGUF or a folder, and return its name. Its tag comes from the contents, so it replaces none."""
+    if not Path(path).expanduser().exists():
+        raise NotFoundError(f"there is no file or folder {path!r}; check the path, or give a model's name")
+    files: dict[str, Path] = {}
+    add_files(files, path, Path())
+    with reporting() as report:
+        digests = {name: _upload(client, file, name, report) for name, file in files.items()}
+    stem = re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors)$", "", Path(path).resolve().name, flags=re.IGNORECASE)
+    tag = hashlib.sha256(" ".join(sorted(digests.values())).encode()).hexdigest()[:12]
+    model = f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', stem).strip('.-')[:80] or 'model'}:{tag}"
+    try:
+        client.call("POST", "/api/show", {"model": model})
+    except NotFoundError:
+        follow(client.stream("/api/create", {"model": model, "files": digests}))
+    note(f"Stored as {model}. That name starts sooner than the path, and `pannier rm {model}` frees the copy.")
+    return model
 
 
 def _recipe(file: Path | None) -> Recipe:

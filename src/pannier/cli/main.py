@@ -23,6 +23,7 @@ _COMMANDS = {
     "cp": "manage:cp",
     "rm": "manage:rm",
     "prune": "prune:prune",
+    "search": "search:search",
     "plan": "plan:plan",
     "worker": "worker:worker",
     "service": "service:service",

@@ -69,7 +69,10 @@ def show_or_pull(client: Client, model: str, insecure: bool) -> Json:
     try:
         return client.call("POST", "/api/show", {"model": model})
     except NotFoundError:
-        download(client, model, insecure)
+        try:
+            download(client, model, insecure)
+        except PannierError as error:
+            raise PannierError(f"{error}{client.suggestion(model)}") from None
         return client.call("POST", "/api/show", {"model": model})
 
 

@@ -17,12 +17,25 @@ def _sizes(text: str) -> list[int]:
     "--devices", type=_sizes, metavar="SIZE,...", help="Free memory of cards to use in place of the real ones."
 )
 @click.option("--ram", type=parse_size, metavar="SIZE", help="Free memory of the host, in place of the real figure.")
+@click.option("--all", "every", is_flag=True, help="Compare every quantisation of hf.co/USER/REPOSITORY.")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, in bytes.")
 def plan(
-    model: str, projector: str | None, num_ctx: int | None, devices: list[int] | None, ram: int | None, as_json: bool
+    model: str,
+    projector: str | None,
+    num_ctx: int | None,
+    devices: list[int] | None,
+    ram: int | None,
+    every: bool,
+    as_json: bool,
 ) -> None:
     """Show where a model would go, without a server."""
     from pannier.cli import first_use, planning
 
     first_use.prepare_engine()
-    planning.show(model, projector, num_ctx, devices, ram, as_json=as_json)
+    wishes = planning.Wishes(projector, num_ctx, devices, ram)
+    if every:
+        from pannier.cli import comparing  # with the HTTP client, slow to import
+
+        comparing.show(model, wishes, as_json=as_json)
+    else:
+        planning.show(model, wishes, as_json=as_json)

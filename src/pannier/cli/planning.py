@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pannier.cli.display.terminal import printable, table
+from pannier.cli.model_names import is_path, suggestion
 from pannier.devices import host
 from pannier.errors import NotFoundError, PannierError
 from pannier.fleet.load_options import configured_options, with_model_settings
@@ -26,30 +28,46 @@ _BAR_WIDTH = 60
 _PARTS = {"weights": "W", "cache": "K", "compute": "C", "projector": "P", "reserve": "R"}
 
 
-def show(
-    model: str, projector: str | None, num_ctx: int | None, cards: list[int] | None, ram: int | None, *, as_json: bool
-) -> None:
+class Wishes(NamedTuple):
+    """What the flags put in place of the real thing."""
+
+    projector: str | None
+    num_ctx: int | None
+    cards: list[int] | None
+    ram: int | None
+
+
+def show(model: str, wishes: Wishes, *, as_json: bool) -> None:
     settings = Settings.from_env()
-    placer = Placer(settings)
     with _model(model, settings) as (files, options):
-        files = replace(files, projector=_gguf(Path(projector)), identity="") if projector else files
-        if cards is None:
-            devices = placer.probe()
-        else:
-            devices, options = (
-                [*_imagined(cards), host.probe(settings.ram_bytes)],
-                replace(options, devices=None),
-            )
-        if ram is not None:
-            devices[-1] = replace(devices[-1], free_bytes=ram, total_bytes=ram)
-        plan = placer.plan(files, devices, replace(options, pool_tokens=num_ctx), 0)
-        longest = min(plan.context, plan.trained_tokens)
-        if longest < plan.trained_tokens and not (as_json and plan.fits):
-            longest = max(longest, placer.largest_context(files, devices, options))
+        plan, longest = make(Placer(settings), files, options, wishes, settings, with_longest=not as_json)
     if as_json:
         print(json.dumps(describe(plan if plan.fits else replace(plan, context=longest))))
     else:
         print(draw(plan, longest))
+
+
+def make(
+    placer: Placer, files: Files, options: LoadOptions, wishes: Wishes, settings: Settings, *, with_longest: bool = True
+) -> tuple[Plan, int]:
+    """The plan, and the longest context under any placement. That is slow to find, so a plan that fits may skip it."""
+    if wishes.projector:
+        files = replace(files, projector=_gguf(Path(wishes.projector)), identity="")
+    if wishes.cards is None:
+        devices = placer.probe()
+    else:
+        devices, options = [*_imagined(wishes.cards), host.probe(settings.ram_bytes)], replace(options, devices=None)
+    if wishes.ram is not None:
+        devices[-1] = replace(devices[-1], free_bytes=wishes.ram, total_bytes=wishes.ram)
+    plan = placer.plan(files, devices, replace(options, pool_tokens=wishes.num_ctx), 0)
+    longest = min(plan.context, plan.trained_tokens)
+    if longest < plan.trained_tokens and (with_longest or not plan.fits):
+        longest = max(longest, placer.largest_context(files, devices, options))
+    return plan, longest
+
+
+def options_for(name: str, settings: Settings) -> LoadOptions:
+    return with_model_settings(configured_options(settings), settings.for_model(name))
 
 
 def _imagined(sizes: list[int]) -> list[Device]:
@@ -59,17 +77,22 @@ def _imagined(sizes: list[int]) -> list[Device]:
 @contextmanager
 def _model(name: str, settings: Settings) -> Iterator[tuple[Files, LoadOptions]]:
     """The files of a GGUF, a stored model, or one that is not downloaded, of which only the header is fetched."""
-    options = with_model_settings(configured_options(settings), settings.for_model(name))
-    if Path(name).is_file() or (name.lower().endswith(".gguf") and ":" not in Path(name).name):
+    options = options_for(name, settings)
+    if is_path(name) or Path(name).is_file() or (name.lower().endswith(".gguf") and ":" not in Path(name).name):
         yield Files(_gguf(Path(name))), options
         return
+    store = Store(settings.models_dir, settings.cache_dir)
     try:
-        stored = Store(settings.models_dir, settings.cache_dir).get(name)
+        stored = store.get(name)
     except NotFoundError:
         from pannier.store.remote.stand_in import stand_in  # with the HTTP client, slow to import
 
         with tempfile.TemporaryDirectory() as folder:
-            yield stand_in(name, settings, Path(folder)), options
+            try:
+                files = stand_in(name, settings, Path(folder))
+            except PannierError as error:
+                raise PannierError(f"{error}{suggestion(name, (str(each.name) for each in store.models()))}") from None
+            yield files, options
     else:
         asked = {key: value for key, value in stored.parameters.items() if isinstance(value, int) and value >= 0}
         options = replace(

@@ -12,6 +12,7 @@ from pannier.cli.client import Json
 from pannier.cli.command import Command, OptionalValue, insecure_option, model_argument
 from pannier.cli.connect import connect
 from pannier.cli.manage import show_or_pull
+from pannier.cli.model_names import is_path
 from pannier.errors import PannierError
 from pannier.units import parse_duration
 
@@ -29,8 +30,8 @@ def _format(text: str) -> str | Json | None:
 
 
 @click.command(cls=Command)
-@model_argument()
-@click.argument("prompt", nargs=-1, type=click.Path(readable=False))  # the type makes shells complete image paths
+@model_argument(or_path=True)
+@click.argument("prompt", nargs=-1, type=click.Path(readable=False))  # the type makes shells complete paths
 @click.option("--format", type=_format, metavar="json|SCHEMA", help="Answer in JSON, or to a JSON schema.")
 @click.option(
     "--think", cls=OptionalValue, type=parse_think, metavar="LEVEL", help="true, false, low, medium, high or max."
@@ -59,11 +60,16 @@ def run(
 ) -> None:
     """Ask a model, or chat with it.
 
-    A model that is not in the store is pulled first. Piped input goes before PROMPT. With neither, a chat opens.
+    A model that is not in the store is pulled first, and a path to weights is stored first.
+    Piped input goes before PROMPT. With neither, a chat opens.
     """
     text = _whole_prompt(prompt)
     display = Display(word_wrap=not nowordwrap, hide_thinking=hidethinking, verbose=verbose)
     with connect(needs_engine=True) as client:
+        if is_path(model):
+            from pannier.cli.create import store_weights
+
+            model = store_weights(client, model)
         shown = show_or_pull(client, model, insecure)
         conversation = Conversation(client, model, shown, display, think, format, keepalive)
         if conversation.can("embedding"):
@@ -84,5 +90,5 @@ def _whole_prompt(words: tuple[str, ...]) -> str:
         return b" ".join(filter(None, [piped, *map(os.fsencode, words)])).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise PannierError(
-            f"the prompt is not UTF-8 text (byte {error.start}); convert it, or name an image by its path"
+            f"the prompt is not UTF-8 text (byte {error.start}); convert it, or name an image or audio file by its path"
         ) from None

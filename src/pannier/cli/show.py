@@ -76,6 +76,7 @@ def _projector_rows(metadata: Json) -> Rows:
         ("parameters", count and (f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M")),
         ("embedding length", metadata.get(f"{architecture}.vision.embedding_length")),
         ("dimensions", metadata.get(f"{architecture}.vision.projection_dim")),
+        ("audio embedding length", metadata.get(f"{architecture}.audio.embedding_length")),
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pannier.cli.chat.images import attach
+from pannier.cli.chat.attachments import attach
 from pannier.cli.chat.reply import Display, print_reply
 from pannier.cli.client import Client, Json
 from pannier.cli.display.progress import spinner
@@ -62,12 +62,12 @@ class Conversation:
             self.think = None
 
     def ask_once(self, text: str) -> None:
-        prompt, images = attach(text, self.can("vision"))
+        prompt, images = attach(text, self.can)
         body = self._body(prompt=prompt, images=images, think=self.think, format=self.format)
         print_reply(self.client.stream("/api/generate", body), self.display)
 
     def ask(self, text: str) -> None:
-        content, images = attach(text, self.can("vision"))
+        content, images = attach(text, self.can)
         messages = [*self.messages, {"role": "user", "content": content, "images": images}]
         body = self._body(messages=messages, think=self.think, format=self.format)
         self.messages = [*messages, print_reply(self.client.stream("/api/chat", body), self.display)]

@@ -11,9 +11,9 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.shortcuts import CompleteStyle
 
+from pannier.cli.chat.attachments import mentions
 from pannier.cli.chat.conversation import Conversation
 from pannier.cli.chat.history import History
-from pannier.cli.chat.images import mentions
 from pannier.cli.chat.slash import Commands, first_word, next_words
 from pannier.cli.display.terminal import note
 from pannier.errors import PannierError
@@ -54,11 +54,15 @@ def read_entry(read_line: Callable[[bool], str]) -> tuple[str, bool]:
     return (opening[1] or "") + text, bool(opening[1])
 
 
+def _opens_with_file(entry: str) -> bool:
+    return any(not entry[: mention.start].strip() for mention in mentions(entry))
+
+
 def _act_on(entry: str, may_be_command: bool, commands: Commands) -> None:
     word, rest = first_word(entry)
     if may_be_command and (command := commands.find(word)):
         command(rest)
-    elif may_be_command and word.startswith("/") and "\n" not in entry and not any(mentions(entry)):
+    elif may_be_command and word.startswith("/") and "\n" not in entry and not _opens_with_file(entry):
         raise PannierError(f"unknown command '{word}'; type /? for help, or put {_QUOTES} around a message")
     elif word:
         commands.conversation.ask(entry)

@@ -65,11 +65,11 @@ def _apply(recipe: Recipe, instruction: Instruction, folder: Path) -> None:
         case "FROM" if not _LOOKS_LIKE_PATH.search(value) and not _find(value, folder):
             recipe.fields["from"] = value
         case "FROM":
-            _add_files(recipe.uploads.setdefault("files", {}), value, folder)
+            add_files(recipe.uploads.setdefault("files", {}), value, folder)
         case "DRAFT":
-            _add_files(recipe.uploads.setdefault("draft_files", {}), value, folder)
+            add_files(recipe.uploads.setdefault("draft_files", {}), value, folder)
         case "ADAPTER":
-            _add_files(recipe.uploads.setdefault("adapters", {}), value, folder)
+            add_files(recipe.uploads.setdefault("adapters", {}), value, folder)
         case "PARAMETER" if key in _RETIRED:
             recipe.warnings.append(f"(line {instruction.line}): parameter {key} no longer exists and is ignored")
         case "PARAMETER":
@@ -91,7 +91,7 @@ def _find(value: str, folder: Path) -> Path | None:
     return next((path for path in paths if os.path.exists(path)), None)  # noqa: PTH110 (never raises)
 
 
-def _add_files(files: dict[str, Path], value: str, folder: Path) -> None:
+def add_files(files: dict[str, Path], value: str, folder: Path) -> None:
     path = _find(value, folder)
     if path is None:
         raise InvalidRequestError(f"there is no file or folder {value!r}; paths start from the Modelfile's folder")

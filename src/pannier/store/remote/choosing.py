@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pannier.errors import InvalidRequestError, NotFoundError
 from pannier.store.create.quantizing import quantization_named
@@ -26,9 +27,21 @@ def choose(names: Sequence[str], tag: str) -> list[str]:
     if checkpoint := checkpoint_files(names):
         return checkpoint
     if models:
-        tags = sorted({_quantization(name) or name.rpartition("/")[2] for name in models})
-        raise NotFoundError(f"this repository has no GGUF for the tag '{tag}'; its tags are {', '.join(tags)}")
+        known = sorted({_quantization(name) or name.rpartition("/")[2] for name in models})
+        raise NotFoundError(f"this repository has no GGUF for the tag '{tag}'; its tags are {', '.join(known)}")
     raise InvalidRequestError("this repository has no GGUF and no safetensors model; look for a GGUF version of it")
+
+
+def tags(names: Sequence[str]) -> list[str]:
+    """For each GGUF that `choose` can give, its quantization or, where another file has that tag, its name."""
+    found: dict[str, str] = {}
+    for name in sorted({parts_of(name)[0] for name in names if name.lower().endswith(".gguf")}):
+        stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name.rpartition("/")[2], flags=re.IGNORECASE)
+        for tag in filter(None, (_quantization(name), stem)):
+            with suppress(NotFoundError, InvalidRequestError):
+                if choose(names, tag)[0] == name:
+                    found.setdefault(name, tag)
+    return list(found.values())
 
 
 def import_type(tag: str) -> str | None:

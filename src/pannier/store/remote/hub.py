@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_token, hf_h
 from pannier.errors import InvalidRequestError, NotFoundError, PannierError
 from pannier.store.names import Name
 from pannier.store.remote import HUB_HOSTS
-from pannier.store.remote.choosing import TEXT_FILES, choose
+from pannier.store.remote.choosing import TEXT_FILES, choose, tags
 from pannier.store.remote.download import Remote
 from pannier.store.remote.web import Policy, Site
 
@@ -41,6 +41,12 @@ class Hub(Site):
                 return dict(
                     zip(chosen, pool.map(lambda name: self._file(info.id, info.sha, name), chosen), strict=True)
                 )
+
+    def tags(self) -> list[str]:
+        """One for each GGUF model in the repository."""
+        with self._explained():
+            info = self._api.model_info(self.name.repository, timeout=self.policy.stall_s)
+        return tags([file.rfilename for file in info.siblings or ()])
 
     def _file(self, repository: str, revision: str | None, name: str) -> Remote:
         url = hf_hub_url(repository, name, revision=revision, endpoint=self._api.endpoint)
