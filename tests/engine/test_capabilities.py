@@ -22,8 +22,10 @@ from pannier.errors import RunnerError
 def build(tmp_path):
     """The same libraries in a folder that has no report."""
     (folder := tmp_path / "engine").mkdir()
-    for path in llama_build.libraries().values():
-        (folder / path.name).symlink_to(path)
+    for parent in {path.parent for path in llama_build.libraries().values()}:
+        for path in parent.iterdir():  # with the versioned names, by which they find each other
+            if path.name != capabilities.REPORT_NAME:
+                (folder / path.name).symlink_to(path)
     return folder
 
 
