@@ -13,6 +13,10 @@ class PromptTooLongError(InvalidRequestError):
     """The input does not fit the context."""
 
 
+class InvalidAnswerError(PannierError):
+    """The model's answer breaks a rule of its schema. Another try may keep it."""
+
+
 class NotFoundError(PannierError):
     """No such model or blob."""
 

@@ -29,13 +29,18 @@ def render(source, *messages, **fields):
     return rendering.render(written_source(source).load(), Conversation(messages, **fields), with_marks=False)
 
 
+def lost_words(source):
+    lost = []
+    for messages in ODD_HISTORIES:
+        text = render(source, *messages).text
+        words = [m.content for m in messages] + [call.arguments["city"] for m in messages for call in m.tool_calls]
+        lost += [word for word in words if word not in text]
+    return lost
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_history_that_the_template_refuses_is_reshaped_with_all_its_text(rule):
-    for messages in ODD_HISTORIES:
-        text = render(RULES[rule] + EACH % SHOWN, *messages).text
-
-        words = [m.content for m in messages] + [call.arguments["city"] for m in messages for call in m.tool_calls]
-        assert [word for word in words if word not in text] == []
+    assert lost_words(RULES[rule] + EACH % SHOWN) == []
 
 
 def test_interrupted_call_keeps_its_form_and_the_text_before_it():
@@ -117,3 +122,16 @@ def test_thinking_level_becomes_the_nearest_that_the_template_takes(asked, picky
     texts = [render(source, QUESTION, think=asked).text for source in (effort + check, effort, "{{ .ThinkLevel }}")]
 
     assert texts == [picky, open_minded, open_minded]
+
+
+@pytest.mark.parametrize(
+    "each",
+    [
+        "{{ m.content }}{{ m.tool_calls[0] | tojson if m.tool_calls }}",
+        "{% if m.role != 'tool' %}" + SHOWN + "{% endif %}",
+        "{% if m.role != 'tool' or loop.previtem.role != 'user' %}" + SHOWN + "{% endif %}",
+    ],
+    ids=["later calls", "results", "results of no call"],
+)
+def test_what_a_template_would_drop_without_a_word_is_reshaped(each):
+    assert lost_words(EACH % each) == []

@@ -1,10 +1,12 @@
 """Follows one answer from the engine's first output to its last, and accounts for it."""
 
+import asyncio
 from time import perf_counter_ns
 
 from pannier.chat.answer import Answer
 from pannier.chat.intake import Accepted
 from pannier.chat.output.parser import Parser
+from pannier.chat.output.validation import validate
 from pannier.chat.prompting import Built
 from pannier.chat.request import Completion, Delta, Done, Usage
 from pannier.engine.ipc.work import Ending, Output
@@ -22,6 +24,8 @@ class Generation:
         asked = request.options.get("stop")
         client_stops = () if asked is None else options.stop
         self._answer = Answer(parser, accepted.model_stops if asked is None or client_stops else (), client_stops)
+        self._checks = built.constraint.checks
+        self._to_check: list[Delta] = []
         self._prompt = built.prompt.tokens
         self._returns_context = isinstance(request.input, Completion) and not request.input.raw
         self._cached = self._drafted = self._accepted = 0
@@ -41,11 +45,16 @@ class Generation:
         if output.ending or answer.stop_string is not None:
             deltas += answer.finish()
             self.ended = output.ending if answer.stop_string is None else "stop"
+        if self._checks:
+            self._to_check += deltas
         return deltas
 
     async def done(self, session: Session) -> Done:
         if not self.ended:
             raise RunnerError("the model stopped without ending its answer; try again")
+        if self._checks:
+            whole = self.ended == "stop" and self._answer.stop_string is None
+            await asyncio.to_thread(validate, self._checks, self._to_check, whole=whole)
         usage = Usage(
             prompt_tokens=len(self._prompt),
             cached_tokens=self._cached,

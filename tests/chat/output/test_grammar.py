@@ -212,6 +212,17 @@ def test_raw_string_may_have_a_large_bound(family, bounds):
         assert accepts(lark, CALLS[family].replace("Oslo", "a" * length)) == fits
 
 
+def test_tool_may_have_hundreds_of_optional_parameters():
+    properties = {f"p{number:03}": {"type": "integer"} for number in range(510)}
+    tool = Tool("set", parameters={"properties": properties, "required": ["p300"]})
+    lark = grammar(family_format("lfm2"), tools=[tool], choice=REQUIRED)
+    arguments = ("p300=1", "p007=1, p300=2, p509=3", "p007=1", "p300=1, p007=2")
+
+    fits = [accepts(lark, f"<|tool_call_start|>[set({some})]<|tool_call_end|>") for some in arguments]
+
+    assert fits == [True, True, False, False]
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -220,15 +231,12 @@ def nested(depth):
     ("part", "message"),
     [
         ({"type": "text"}, "at #/properties/a: Invalid type: text"),
-        ({"items": {"type": "string", "pattern": "(?=x)"}}, "at #/properties/a/items: regex parse error"),
-        ({"type": "string", "format": "colour"}, "at #/properties/a: Unknown format: colour"),
+        ({"items": {"type": "string", "pattern": "(x"}}, "faulty at #/properties/a/items/pattern"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "at #/properties/a: Unsatisfiable"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "at #/properties/a: the alternatives of oneOf"),
-        ({"uniqueItems": True}, 'at #/properties/a: "uniqueItems" is not supported'),
-        ({"maxlength": 3}, 'at #/properties/a: "maxlength" is not a JSON Schema keyword'),
+        ({"$ref": "https://schemas.invalid/a.json"}, "which is not a part of it"),
         ({"$ref": "#/$defs/Gone"}, "refers at #/properties/a to #/$defs/Gone"),
         (nested(200), "nested more than 100 levels"),
-        ({"anyOf": [{}] * 5000}, "has 5,002 parts"),
+        ({"anyOf": [{}] * 5000}, "more than 5,000 parts"),
         ({"const": "a" * 1_000_000}, "at most 1,000,000 can be enforced"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -254,13 +262,13 @@ def test_recursive_tool_schema_compiles_for_gemma():
     assert accepts(lark, "<|tool_call>call:plant{children:[{children:[]},{}]}<tool_call|>")
 
 
-def test_unenforceable_tool_schema_is_refused_only_when_exact_arguments_are_asked_for():
-    tools = [Tool("tag", parameters={"properties": {"tags": {"type": "array", "uniqueItems": True}}})]
+def test_faulty_tool_schema_is_refused_only_when_exact_arguments_are_asked_for():
+    tools = [Tool("tag", parameters={"properties": {"tags": {"type": "text"}}})]
     call = '<tool_call>\n{"name": "tag", "arguments": {"tags": []}}\n</tool_call>'
 
     assert accepts(grammar(HERMES, tools=tools, choice=ToolChoice(parallel=False)), call)
     for choice in (REQUIRED, ToolChoice(strict=True)):
-        with pytest.raises(InvalidRequestError, match='tool "tag" cannot be enforced at #/properties/tags'):
+        with pytest.raises(InvalidRequestError, match='tool "tag" cannot be compiled at #/properties/tags'):
             grammar(HERMES, tools=tools, choice=choice)
 
 

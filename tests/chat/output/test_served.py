@@ -1,6 +1,7 @@
 """Grammars and thinking budgets through the real server, on models that would not comply by themselves."""
 
 import json
+from functools import partial
 
 import jsonschema
 import ollama
@@ -61,13 +62,23 @@ def test_answer_fits_its_schema(server, model, answers):
         jsonschema.validate(json.loads(answer.message.content), PERSON)
 
 
-def test_schema_that_cannot_be_enforced_is_a_400_that_says_where(server):
-    schema = {"properties": {"tags": {"uniqueItems": True}}}
+def test_answer_that_breaks_a_checked_rule_ends_in_an_error_that_names_it(server):
+    twins = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    schema = {"type": "object", "properties": {"tags": twins}, "required": ["tags"]}
+    ask = partial(ollama.Client(server.url).chat, server.model("tiny-llama"), QUESTION, format=schema)
 
-    with pytest.raises(ollama.ResponseError, match="#/properties/tags") as refusal:
-        ollama.Client(server.url).chat(server.model("tiny-llama"), QUESTION, format=schema)
+    assert ask(options={"num_predict": 3}).done_reason == "length"
+    with pytest.raises(ollama.ResponseError, match='rule "uniqueItems" at #/tags'):
+        list(ask(stream=True))
 
-    assert refusal.value.status_code == 400
+
+def test_hundreds_of_optional_properties_are_enforced(server):
+    properties = {f"p{number}": {"type": "boolean"} for number in range(600)}
+    schema = {"type": "object", "properties": properties, "required": ["p599"]}
+
+    answer = chat(server, server.model("tiny-llama"), format=schema, options={"seed": 1})
+
+    jsonschema.validate(json.loads(answer["message"]["content"]), schema)
 
 
 @pytest.mark.parametrize("parser", ["qwen3-thinking", "qwen3.5", "harmony", "gemma4"])

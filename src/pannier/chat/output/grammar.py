@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
 from pannier.chat.output.kinds import Schema
 from pannier.chat.output.rules import SPACE, Rules, literal, without
-from pannier.chat.output.schemas import compile_error, outline, prepare
+from pannier.chat.output.schemas import Prepared, compile_error, outline, prepare
 from pannier.chat.output.syntax import Calls, Format, Thinking
+from pannier.chat.output.validation import Checks
 from pannier.chat.request import Tool, ToolChoice
 from pannier.errors import InvalidRequestError
 
 _LARGEST_SCHEMAS = 1_000_000  # characters of JSON
 _FREE = ToolChoice()
+_NO_CHECKS = Checks()
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Constraint:
     opening: str = ""  # to append to the prompt
     grammar: str | None = None
     thinking_end: str | None = None
+    checks: Checks = _NO_CHECKS  # for the finished answer
 
 
 def constrain(
@@ -41,15 +45,15 @@ def constrain(
     tags = None if continuing else format.thinking
     thinks = tags is not None and think and not tags.is_closed(prompt)
     tools = _offered(format, tools, choice)
-    grammar = None
+    grammar, checks = None, _NO_CHECKS
     if schema is not None or (tools and choice != _FREE):
         schemas = json.dumps([schema, {tool.name: tool.parameters for tool in tools}])
-        grammar = _grammar(format, schemas, choice, thinks)
+        grammar, checks = _grammar(format, schemas, choice, thinks)
     if tags and not think:
-        return Constraint(_closing(tags, prompt), grammar)
+        return Constraint(_closing(tags, prompt), grammar, checks=checks)
     if tags and thinks and (grammar or budget is not None):
-        return Constraint("" if tags.is_open(prompt) else tags.open, grammar, tags.close)
-    return Constraint(grammar=grammar)
+        return Constraint("" if tags.is_open(prompt) else tags.open, grammar, tags.close, checks)
+    return Constraint(grammar=grammar, checks=checks)
 
 
 def _offered(format: Format, tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
@@ -74,7 +78,7 @@ def _closing(tags: Thinking, prompt: str) -> str:
 
 
 @lru_cache(maxsize=64)
-def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> str:
+def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> tuple[str, Checks]:
     if len(schemas) > _LARGEST_SCHEMAS:
         raise InvalidRequestError(
             f"the schemas have {len(schemas):,} characters, and at most {_LARGEST_SCHEMAS:,} can be enforced; "
@@ -83,10 +87,20 @@ def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> 
     rules = Rules()
     lead = (literal(format.thinking.then) or SPACE) if thinks and format.thinking else ""
     schema, tools = json.loads(schemas)
-    lark = rules.lark(f"{lead} {rules.rule(*_answers(rules, format, schema, tools, choice))}")
+    document = None if schema is None else prepare(schema, "the schema")
+    arguments = {} if choice.mode == "none" else {name: _arguments(name, tools[name], choice) for name in tools}
+    enforced = {name: prepared.enforced for name, prepared in arguments.items()}
+    answers = _answers(rules, format, document.enforced if document else None, enforced, choice)
+    lark = rules.lark(f"{lead} {rules.rule(*answers)}")
     if problem := compile_error(lark):
         raise InvalidRequestError(f"the tools' parameters cannot be compiled: {problem}; simplify them")
-    return lark
+    checked = {name: one.checked for name, one in arguments.items() if one.checked and _is_exact(choice)}
+    return lark, Checks(document.checked if document else None, checked)
+
+
+def _is_exact(choice: ToolChoice) -> bool:
+    """Tell whether the request asks for arguments that fit their schema."""
+    return choice.mode == "required" or choice.strict
 
 
 def _answers(
@@ -94,12 +108,9 @@ def _answers(
 ) -> list[str]:
     """Return the alternatives that may follow the thinking."""
     answers = []
-    if schema is not None:
-        schema = prepare(schema, "the schema", strict=True)
-        if choice.mode != "required":
-            answers.append(f"{literal(format.answer_open)} {rules.json(schema, schema)}")
-    if format.calls and tools and choice.mode != "none":
-        tools = {name: _arguments(name, parameters, choice) for name, parameters in tools.items()}
+    if schema is not None and choice.mode != "required":
+        answers.append(f"{literal(format.answer_open)} {rules.json(schema, schema)}")
+    if format.calls and tools:
         if schema is None and choice.mode == "auto":
             answers.append(_text_and_calls(rules, format.calls, tools, choice.parallel))
         else:
@@ -109,18 +120,20 @@ def _answers(
     return answers
 
 
-def _arguments(name: str, parameters: Schema, choice: ToolChoice) -> Schema:
-    if parameters.get("type", "object") != "object":
+def _arguments(name: str, parameters: Schema, choice: ToolChoice) -> Prepared:
+    if str(parameters.get("type") or "object").lower() not in ("object", "dict") and _is_exact(choice):
         raise InvalidRequestError(f'the parameters of tool "{name}" must have the type "object"; wrap them in one')
     if not parameters.get("properties") and set(parameters) <= {"type", "properties"}:
-        return {"type": "object", "properties": {}, "additionalProperties": False}
+        return Prepared({"type": "object", "properties": {}, "additionalProperties": False}, None)
     parameters, subject = parameters | {"type": "object"}, f'the schema of tool "{name}"'
     try:
-        return prepare(parameters, subject, strict=False)
+        return prepare(parameters, subject)
     except InvalidRequestError:
-        if choice.mode == "required" or choice.strict:
+        if _is_exact(choice):
             raise
-        return prepare(outline(parameters), subject, strict=False)  # the request did not ask for exact arguments
+    with suppress(InvalidRequestError):
+        return prepare(outline(parameters, subject), subject)
+    return Prepared({"type": "object"}, None)
 
 
 def _call_markers(format: Format, syntax: Calls) -> list[str]:

@@ -40,7 +40,7 @@ def _split(node: Schema, root: Schema) -> list[Schema] | None:
 
     match node:
         case {"$ref": str(pointer)}:
-            return [merged("$ref", _resolve(pointer, root))]
+            return [merged("$ref", resolve(pointer, root))]
         case {"allOf": list(parts)}:
             return [merged("allOf", *parts)]
         case {"anyOf": list(options)}:
@@ -71,7 +71,7 @@ def _merge(schema: Schema, other: Any) -> Schema:
     return both
 
 
-def _resolve(pointer: str, root: Schema) -> Any:
+def resolve(pointer: str, root: Schema) -> Any:
     node: Any = root
     for step in unquote(pointer).split("/")[1:]:
         children = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node

@@ -18,11 +18,10 @@ SPACE = r"/[ \n]{1,4}/?"
 _ANYTHING = "/(?s:.*)/"
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_-]*/"
 _LARGEST = 8_000_000  # characters: references can make a small schema expand without bound
-_MOST_PROPERTIES = 250  # each is a level of recursion in llguidance
 _LONGEST_WATCHED = 256
 _DEEPEST = 5  # below this, Gemma's notation gives way to JSON, which also ends a recursive schema
 _WORD = re.compile(r"[\w-]+")
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
 
 
 def literal(text: str) -> str:
@@ -122,20 +121,31 @@ class Rules:
         others = shape.get("additionalProperties", True)
         properties = shape.get("properties", {})
         properties = properties | {key: others for key in required if key not in properties}
-        if len(properties) > _MOST_PROPERTIES:
-            raise InvalidRequestError(
-                f"a tool has {len(properties)} parameters, and at most {_MOST_PROPERTIES} can be enforced; group them"
-            )
         if not properties and others is not False:
             item = self.rule(pair(_ANY_KEY, _as_object(others)))
             return f"({item} ({comma} {item})*)?"
-        first = later = ""  # what follows if no property was written yet, and if one was
-        for key, schema in reversed(properties.items()):
-            if schema is not False:
-                item = self.rule(pair(spell(key), _as_object(schema)))
-                first = self.rule(f"{item} {later}", *([] if key in required else [first]))
-                later = self.rule(f"({comma} {item}){'' if key in required else '?'} {later}")
-        return first
+        items = [
+            (self.rule(pair(spell(key), _as_object(schema))), key in required)
+            for key, schema in properties.items()
+            if schema is not False
+        ]
+        if not items:
+            return ""
+        some, _, optional = self._in_order(items, comma)
+        return f"{some}?" if optional else some
+
+    def _in_order(self, items: Sequence[tuple[str, bool]], comma: str) -> tuple[str, str, bool]:
+        """Rules for at least one of the items and for any after an earlier one, and whether all are optional.
+
+        They are split in halves, since each rule within another is a level of recursion in llguidance.
+        """
+        if len(items) == 1:
+            item, required = items[0]
+            return item, self.rule(f"({comma} {item}){'' if required else '?'}"), not required
+        some, later, optional = self._in_order(items[: len(items) // 2], comma)
+        some_more, later_more, more_optional = self._in_order(items[len(items) // 2 :], comma)
+        first = self.rule(f"{some} {later_more}", *([some_more] if optional else []))
+        return first, self.rule(f"{later} {later_more}"), optional and more_optional
 
     def _tagged(self, syntax: Tagged, parameters: Schema) -> str:
         def pair(key: str, schema: Schema) -> str:

@@ -1,77 +1,76 @@
-"""Prepares a client's JSON Schema for llguidance, and finds the place in it that cannot be enforced."""
+"""Prepares a client's JSON Schema for llguidance, and finds the place in it that cannot be compiled."""
 
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
-from urllib.parse import unquote
 
 from pannier.chat.output.checker import Checker
 from pannier.chat.output.kinds import Schema
+from pannier.chat.output.loosening import loosen
+from pannier.chat.output.normalizing import escaped, normalized
 from pannier.errors import InvalidRequestError
 
-# llguidance compiles by recursion, and a deeper schema could overflow its stack, in a runner too.
-_DEEPEST = 100  # steps in a JSON pointer
 _DEEPEST_BY_REFERENCE = 1500
-_MOST_PARTS = 5000
 _MOST_PROBES = 200
 
 # Room for indented JSON, but no endless run of blanks for a weak model to lose itself in.
 _OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n{1,2}[ \t]{0,24}"}}
 
-_DEFINITIONS = ("$defs", "definitions")
-_MAPS = {*_DEFINITIONS, "properties", "patternProperties"}
-_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
-_RULES = {
-    "$ref", "type", "enum", "const", "required", "minimum", "maximum", "exclusiveMinimum",
-    "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "pattern", "format", "minItems", "maxItems",
-    "minProperties", "maxProperties",
-}  # fmt: skip
-# Dropping $schema matters: under an old draft, llguidance passes over newer keywords without a word.
-_NOTES = {
-    "$schema", "$comment", "$id", "id", "$anchor", "title", "description", "default", "example", "examples",
-    "deprecated", "readOnly", "writeOnly", "nullable", "discriminator", "contentEncoding", "contentMediaType",
-    "propertyOrdering", "strict",
-}  # fmt: skip
-_UNSUPPORTED = {
-    "uniqueItems", "not", "if", "then", "else", "contains", "minContains", "maxContains", "propertyNames",
-    "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties",
-    "$dynamicRef", "$recursiveRef",
-}  # fmt: skip
-_ALWAYS_TRUE = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_MAPS = {"$defs", "properties", "patternProperties"}
+_SCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+_OUTLINE = {*_MAPS, *_SCHEMAS, "$ref", "type", "enum", "const", "required"}
+_OBJECT_RULES = {"properties", "required", "minProperties"}
+_CONDITIONS = {"if", "dependentRequired", "dependentSchemas", "contains"}
+# llguidance takes these in most forms, but not in all.
+_DISPENSABLE = (
+    "pattern", "patternProperties", "minProperties", "maxProperties", "multipleOf", "minimum", "maximum",
+    "exclusiveMinimum", "exclusiveMaximum",
+)  # fmt: skip
 
 _checker = Checker()
 
 
-def prepare(schema: Schema, subject: str, *, strict: bool) -> Schema:
-    """Return the schema without its annotations, or raise InvalidRequestError and say where it fails.
+@dataclass(frozen=True)
+class Prepared:
+    enforced: Schema  # by the grammar
+    checked: Schema | None  # by the validator afterwards; None if the grammar holds all of it
 
-    With `strict`, a keyword that means nothing is refused too, since it is likely a misspelt rule.
-    """
-    prepared: Schema = json.loads(json.dumps(schema))
-    nodes = []
-    for path, node in _walk(prepared, "#"):
-        if path.count("/") > _DEEPEST:
-            raise InvalidRequestError(f"{subject} is nested more than {_DEEPEST} levels deep; flatten it")
-        _drop_notes(node, f"{subject} cannot be enforced at {path}", strict)
-        nodes.append((path, node))
-    _check_size(nodes, subject)
-    if not any(_combines(node) for _, node in nodes):
+
+def prepare(schema: Schema, subject: str) -> Prepared:
+    """Raises InvalidRequestError, with the place, for a schema that is faulty or that nothing fits."""
+    whole = normalized(schema, subject)
+    enforced: Schema = json.loads(json.dumps(whole))
+    _check_references(enforced, subject)
+    conditional = any(node.keys() & _CONDITIONS for _, node in _walk(enforced, "#"))
+    for _, node in _walk(enforced, "#"):
+        loosen(node, enforced)
+    exact, nodes = enforced == whole, list(_walk(enforced, "#"))
+    if not conditional and not any(_combines(node) for _, node in nodes):
         for _, node in nodes:
             _close(node)
-    if problem := compile_error(f"start: {directive(prepared, prepared)}"):
-        path = _locate(prepared, nodes, problem)
-        raise InvalidRequestError(f"{subject} cannot be compiled at {path}: {problem}; correct or simplify that part")
-    return prepared
+    for drop in (_drop_refused, _drop_dispensable, None):
+        if not (problem := compile_error(f"start: {directive(enforced, enforced)}")):
+            break
+        if drop is None or problem.startswith("Unsatisfiable"):
+            path = _locate(enforced, nodes, problem)
+            raise InvalidRequestError(
+                f"{subject} cannot be compiled at {path}: {problem}; correct or simplify that part"
+            )
+        drop([node for _, node in nodes])
+        exact = False
+    if not exact and (flaw := _checker.flaw(whole)):
+        raise InvalidRequestError(f"{subject} is faulty {flaw}; correct that part")
+    return Prepared(enforced, None if exact else whole)
 
 
-def outline(schema: Schema) -> Schema:
+def outline(schema: Schema, subject: str) -> Schema:
     """Return only the names, types and choices of a schema."""
-    outlined: Schema = json.loads(json.dumps(schema))
+    outlined = normalized(schema, subject)
     for _, node in _walk(outlined, "#"):
-        if "oneOf" in node:
-            node["anyOf"] = node.pop("oneOf")
-        for keyword in node.keys() - _MAPS - _SCHEMAS - {"$ref", "type", "enum", "const", "required"}:
+        for keyword in node.keys() - _OUTLINE:
             del node[keyword]
     return outlined
 
@@ -90,8 +89,6 @@ def compile_error(lark: str) -> str:
     if not (complaint := _checker.complaint(lark)):
         return ""
     message = re.split(r"\n +\d+ \|", complaint)[0].rpartition("failed to compile JSON schema: ")[2]
-    if message.startswith("oneOf"):
-        return "the alternatives of oneOf may overlap, which only anyOf allows"
     return " ".join(message.split())[:300]
 
 
@@ -106,21 +103,14 @@ def _walk(node: Any, path: str) -> Iterator[tuple[str, Schema]]:
                 yield from _walk(value, f"{path}/{keyword}")
             elif keyword in _MAPS and isinstance(value, dict):
                 for name, child in value.items():
-                    yield from _walk(child, f"{path}/{keyword}/{name.replace('~', '~0').replace('/', '~1')}")
+                    yield from _walk(child, f"{path}/{keyword}/{escaped(name)}")
 
 
-def _check_size(nodes: list[tuple[str, Schema]], subject: str) -> None:
-    if len(nodes) > _MOST_PARTS:
-        raise InvalidRequestError(f"{subject} has {len(nodes):,} parts, and the limit is {_MOST_PARTS:,}; shorten it")
-    paths = {path for path, _ in nodes}
+def _check_references(root: Schema, subject: str) -> None:
     depths: dict[str, int] = {}  # no chain of references enters a target twice
-    for path, node in nodes:
-        if target := str(node.get("$ref", "")):
+    for path, node in _walk(root, "#"):
+        if target := node.get("$ref"):
             depths[target] = max(depths.get(target, 0), path.count("/"))
-            if unquote(target) not in paths:
-                raise InvalidRequestError(
-                    f"{subject} refers at {path} to {target}, which is not a part of it; define that under $defs"
-                )
     if sum(depths.values()) > _DEEPEST_BY_REFERENCE:
         raise InvalidRequestError(
             f"{subject} has {len(depths):,} references that could nest {sum(depths.values()):,} levels deep, "
@@ -128,24 +118,36 @@ def _check_size(nodes: list[tuple[str, Schema]], subject: str) -> None:
         )
 
 
-def _drop_notes(node: Schema, where: str, strict: bool) -> None:
-    for keyword in [key for key in node if key not in _RULES and key not in _SCHEMAS and key not in _MAPS]:
-        value = node.pop(keyword)
-        if keyword in _UNSUPPORTED and (keyword, value) not in _ALWAYS_TRUE:
-            raise InvalidRequestError(f'{where}: "{keyword}" is not supported; remove it and check that rule yourself')
-        if strict and keyword not in _UNSUPPORTED and keyword not in _NOTES and not keyword.startswith("x-"):
-            raise InvalidRequestError(
-                f'{where}: "{keyword}" is not a JSON Schema keyword; correct it, or start it with "x-" if it is a note'
-            )
+def _drop_refused(nodes: list[Schema]) -> None:
+    """Drop each rule that llguidance refuses even on its own."""
+    rules = ((node, keyword) for node in nodes for keyword in _DISPENSABLE if keyword in node)
+    for node, keyword in islice(rules, _MOST_PROBES):
+        probe = {key: node[key] for key in (keyword, "type", "required", "properties") if key in node}
+        for key in probe.keys() & _MAPS:
+            probe[key] = dict.fromkeys(probe[key], True) if isinstance(probe[key], dict) else probe[key]
+        if compile_error(f"start: %json {json.dumps(probe)}"):
+            _drop(node, keyword)
+
+
+def _drop_dispensable(nodes: list[Schema]) -> None:
+    for node in nodes:
+        for keyword in node.keys() & _DISPENSABLE:
+            _drop(node, keyword)
+
+
+def _drop(node: Schema, keyword: str) -> None:
+    del node[keyword]
+    if keyword == "patternProperties":
+        node.pop("additionalProperties", None)
 
 
 def _combines(node: Schema) -> bool:
     """Tell whether the node's meaning could change, rather than narrow, if objects in it were closed."""
-    return "allOf" in node or "oneOf" in node or (("$ref" in node or "anyOf" in node) and _describes_object(node))
-
-
-def _describes_object(node: Schema) -> bool:
-    return any(keyword in node for keyword in ("properties", "required", "minProperties"))
+    parts = [node, *(node["allOf"] if isinstance(node.get("allOf"), list) else ())]
+    keywords = [part.keys() for part in parts if isinstance(part, dict)]
+    return sum(bool(keys & _OBJECT_RULES) + len(keys & {"$ref", "anyOf"}) for keys in keywords) > 1 or any(
+        "allOf" in keys for keys in keywords[1:]
+    )
 
 
 def _close(node: Schema) -> None:
@@ -161,7 +163,7 @@ def _close(node: Schema) -> None:
 
 def _locate(root: Schema, nodes: list[tuple[str, Schema]], problem: str) -> str:
     """Return the path of the innermost part that fails in the same way on its own."""
-    definitions = {keyword: root[keyword] for keyword in _DEFINITIONS if keyword in root}
+    definitions = {"$defs": root.get("$defs", {})}
     suspects = sorted(nodes[:_MOST_PROBES], key=lambda entry: ("$ref" in entry[1], -entry[0].count("/")))
     for path, node in suspects:
         own = compile_error(f"start: %json {json.dumps(definitions | node)}")

@@ -17,10 +17,9 @@ from msgspec.structs import replace
 from pannier.chat import budget
 from pannier.chat.request import Message
 from pannier.chat.templates import go_values
-from pannier.chat.templates.histories import late_system_as_user
+from pannier.chat.templates.histories import late_system_as_user, merged
 from pannier.chat.templates.interface import Conversation
 from pannier.chat.templates.levels import COMMON, Levels
-from pannier.chat.templates.quirks import merged
 from pannier.errors import InvalidRequestError
 
 _BLOCK_EDGE = re.compile(rb"\{\{-?\s*(?:(?:if|range|with|block|define)\b|(end)\b)")

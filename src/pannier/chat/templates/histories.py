@@ -1,7 +1,8 @@
-"""Other shapes for a history that its template refuses. No shape loses any text."""
+"""Other shapes for a history that its template would refuse or cut. No shape loses any text."""
 
 import json
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 
 from msgspec.structs import replace
 
@@ -30,17 +31,32 @@ def leading_system_count(messages: Sequence[Message]) -> int:
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
 
 
+def merged(messages: Sequence[Message]) -> list[Message]:
+    """Join neighbours of one role with a blank line. The results of tools stay apart."""
+    result: list[Message] = []
+    for role, neighbours in groupby(messages, key=lambda message: message.role):
+        group = list(neighbours)
+        if role == "tool" or len(group) == 1:
+            result += group
+        else:
+            content = "\n\n".join(message.content for message in group if message.content)
+            thinking = "\n\n".join(message.thinking for message in group if message.thinking)
+            calls = tuple(call for message in group for call in message.tool_calls)
+            result.append(Message(role, content, thinking, tool_calls=calls))
+    return result
+
+
 def alternatives(messages: Messages) -> Iterator[Messages]:
     """The least changed first."""
-    yield _one_call_each(messages)
+    yield one_call_each(messages)
     common = with_common_roles(messages, {message.role for message in messages} - set(ROLES))
-    answered = _calls_answered(late_system_as_user(common, leading_system_count(common)))
+    answered = calls_answered(late_system_as_user(common, leading_system_count(common)))
     yield _taking_turns(answered)
-    yield _taking_turns(_one_call_each(answered))
-    yield _taking_turns([_as_text(message) for message in answered])
+    yield _taking_turns(one_call_each(answered))
+    yield _taking_turns([as_text(message) for message in answered])
 
 
-def _one_call_each(messages: Sequence[Message]) -> Messages:
+def one_call_each(messages: Sequence[Message]) -> Messages:
     """Parallel calls become rounds of one call and its result."""
     shaped: list[Message] = []
     waiting: dict[str, ToolCall] = {}
@@ -64,7 +80,7 @@ def _one_call_each(messages: Sequence[Message]) -> Messages:
     return (*shaped, *(Message("assistant", tool_calls=(call,)) for call in waiting.values()))
 
 
-def _calls_answered(messages: Sequence[Message]) -> Messages:
+def calls_answered(messages: Sequence[Message]) -> Messages:
     """An interrupted call gets a result, and a result of no call becomes the user's text."""
     shaped: list[Message] = []
     waiting: dict[str, str] = {}  # names by id
@@ -73,25 +89,29 @@ def _calls_answered(messages: Sequence[Message]) -> Messages:
             shaped += [Message("tool", _NO_RESULT, tool_name=name, tool_call_id=id) for id, name in waiting.items()]
             waiting = {call.id: call.name for call in message.tool_calls}
         elif waiting.pop(message.tool_call_id, None) is None:
-            message = _as_text(message)
+            message = as_text(message)
         shaped.append(message)
     return tuple(shaped)
 
 
+def user_first(messages: Sequence[Message]) -> Messages:
+    start = leading_system_count(messages)
+    if start == len(messages) or messages[start].role == "user":
+        return tuple(messages)
+    return (*messages[:start], _NO_QUESTION, *messages[start:])
+
+
 def _taking_turns(messages: Sequence[Message]) -> Messages:
     """The user speaks first, and gets an answer before speaking again after a tool's result."""
-    start = leading_system_count(messages)
-    shaped = list(messages[:start])
-    for message in messages[start:]:
-        if len(shaped) == start and message.role != "user":
-            shaped.append(_NO_QUESTION)
-        elif message.role == "user" and shaped and shaped[-1].role == "tool":
+    shaped: list[Message] = []
+    for message in user_first(messages):
+        if message.role == "user" and shaped and shaped[-1].role == "tool":
             shaped.append(_NO_ANSWER)
         shaped.append(message)
     return tuple(shaped)
 
 
-def _as_text(message: Message) -> Message:
+def as_text(message: Message) -> Message:
     if message.role == "tool":
         return Message("user", f"Result of {message.tool_name or 'a tool'}:\n{message.content}")
     calls = (json.dumps({"name": c.name, "arguments": c.arguments}, ensure_ascii=False) for c in message.tool_calls)

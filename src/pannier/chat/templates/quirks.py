@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from enum import Flag, auto
 from functools import reduce
-from itertools import combinations, groupby
+from itertools import combinations
 from operator import or_
 from typing import Any
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from pannier.chat.images import PLACEHOLDER, placeholder
 from pannier.chat.request import Message, Tool, ToolCall
-from pannier.chat.templates.histories import late_system_as_user, leading_system_count
+from pannier.chat.templates import histories
 from pannier.chat.templates.interface import Conversation
 from pannier.errors import InvalidRequestError
 
@@ -33,6 +33,10 @@ class Quirk(Flag):
     NAMED_IDS = auto()  # the id of a call is all that names its function
     THINKING_ALWAYS = auto()  # no thinking is an empty string
     THINKING_ONLY = auto()  # a message with calls has thinking or content, not both
+    ONE_CALL = auto()  # in a message
+    PAIRED = auto()  # a result is shown only after its call
+    USER_FIRST = auto()  # the first message after the system's is taken for the user's
+    NO_RESULTS = auto()  # there is no place for a tool's result
 
 
 Render = Callable[[Conversation, Quirk], str]
@@ -43,6 +47,9 @@ _ANSWER = Message("assistant", "sample_answer")
 _NEXT = Message("user", "sample_next")
 _CALL = Message("assistant", tool_calls=(ToolCall("sample_call", {"text": "sample_argument"}, "call_1"),))
 _RESULT = Message("tool", "sample_result", tool_name="tool", tool_call_id="call_1")
+_SECOND_CALL = ToolCall("sample_call", {"text": "sample_second"}, "call_2")
+_TWO_CALLS = Message("assistant", tool_calls=(*_CALL.tool_calls, _SECOND_CALL))
+_SECOND_RESULT = replace(_RESULT, tool_call_id="call_2")
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text"}}, "required": []}
 _TOOLS = (Tool("sample_tool", "A tool", _PARAMETERS),)
 
@@ -68,6 +75,10 @@ _TRIALS: list[tuple[Conversation, str, Quirk]] = [
         "argument result",
         Quirk.THINKING_ONLY,
     ),
+    (Conversation((_USER, _CALL, _RESULT), _TOOLS), "result", Quirk.NO_RESULTS),
+    (Conversation((_USER, _TWO_CALLS, _RESULT, _SECOND_RESULT), _TOOLS), "argument second", Quirk.ONE_CALL),
+    (Conversation((_USER, _RESULT, _NEXT), _TOOLS), "result", Quirk.PAIRED),
+    (Conversation((_SYSTEM, _CALL, _RESULT), _TOOLS), "argument", Quirk.USER_FIRST),
 ]
 
 
@@ -110,33 +121,26 @@ def shape(conversation: Conversation, quirk: Quirk) -> list[dict[str, Any]]:
     messages: Sequence[Message] = conversation.messages
     if not quirk:
         return [_plain(message) for message in messages]
+    if Quirk.NO_RESULTS in quirk:
+        messages = [histories.as_text(message) for message in messages]
+    if Quirk.PAIRED in quirk:
+        messages = histories.calls_answered(messages)
+    if Quirk.ONE_CALL in quirk:
+        messages = histories.one_call_each(messages)
+    if Quirk.USER_FIRST in quirk:
+        messages = histories.user_first(messages)
     if Quirk.TOOLS_IN_SYSTEM in quirk and conversation.tools:
         at = int(messages[0].role == "system")
-        messages = [*merged([*messages[:at], _tool_list(conversation.tools)]), *messages[at:]]
+        messages = [*histories.merged([*messages[:at], _tool_list(conversation.tools)]), *messages[at:]]
     if Quirk.NO_SYSTEM in quirk:
-        messages = late_system_as_user(messages, 0)
+        messages = histories.late_system_as_user(messages, 0)
     elif Quirk.ONE_SYSTEM in quirk:
-        leading = leading_system_count(messages)
-        messages = [*merged(messages[:leading]), *late_system_as_user(messages[leading:], 0)]
+        leading = histories.leading_system_count(messages)
+        messages = [*histories.merged(messages[:leading]), *histories.late_system_as_user(messages[leading:], 0)]
     if Quirk.ALTERNATING in quirk:
-        messages = merged(messages)
+        messages = histories.merged(messages)
     ids = _ids(messages, quirk)
     return [_adapted(_plain(message), quirk, ids) for message in messages]
-
-
-def merged(messages: Sequence[Message]) -> list[Message]:
-    """Join neighbours of one role with a blank line. The results of tools stay apart."""
-    result: list[Message] = []
-    for role, neighbours in groupby(messages, key=lambda message: message.role):
-        group = list(neighbours)
-        if role == "tool" or len(group) == 1:
-            result += group
-        else:
-            content = "\n\n".join(message.content for message in group if message.content)
-            thinking = "\n\n".join(message.thinking for message in group if message.thinking)
-            calls = tuple(call for message in group for call in message.tool_calls)
-            result.append(Message(role, content, thinking, tool_calls=calls))
-    return result
 
 
 def _tool_list(tools: Sequence[Tool]) -> Message:

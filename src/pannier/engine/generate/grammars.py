@@ -1,20 +1,22 @@
 """Holding an answer to a grammar, with llguidance."""
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pannier.engine.generate.ranking import Logits
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.errors import InvalidRequestError, RunnerError
 
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
+# An optional property takes four items, and a schema may have 5,000.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000)
 
 
 class Grammar:
     """One answer's way through its grammar."""
 
     def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
-        self._matcher = LLMatcher(tokenizer, source, log_level=0)
+        self._matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
         if self._matcher.is_error():
             raise InvalidRequestError(f"the schema cannot be compiled: {self._matcher.get_error()}")
         self._mask = np.empty((tokenizer.vocab_size + 31) // 32 * 4, np.uint8)
