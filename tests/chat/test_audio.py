@@ -25,7 +25,9 @@ def test_samples_that_are_no_numbers_or_too_loud_are_tamed():
     assert list(np.frombuffer(clip.data, np.float32)) == [0, 1, -1, 0.5]
 
 
-@pytest.mark.parametrize("file", [audio_file(sweep(0)), b"fLaC" + bytes(99), b"\0\0\0 ftypM4A "], ids=range(3))
+@pytest.mark.parametrize(
+    "file", [audio_file(sweep(0)), audio_file(sweep(3), "FLAC", "PCM_16")[:-3000], b"\0\0\0 ftypM4A "], ids=range(3)
+)
 def test_what_cannot_be_decoded_is_refused_by_its_number(file):
     with pytest.raises(InvalidRequestError, match="audio 2 is empty, damaged or in another format"):
         decoded([file_of(NOISE), file])

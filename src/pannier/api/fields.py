@@ -86,7 +86,7 @@ def top_logprobs(wanted: bool, count: int) -> int | None:
     return count if wanted or count else None
 
 
-def image(text: str) -> bytes:
+def media(text: str) -> bytes:
     """An image or audio file from base64, bare or in a data URL. Nothing is ever fetched."""
     if text[:5].lower() == "data:":
         text = text.partition(";base64,")[2] if ";base64," in text else text
@@ -100,7 +100,7 @@ def image(text: str) -> bytes:
 
 
 def images(texts: Iterable[str | None]) -> tuple[bytes, ...]:
-    return tuple(file for text in texts if text and (file := image(text)))
+    return tuple(file for text in texts if text and (file := media(text)))
 
 
 def message(role: Role, parts: Sequence[Part], separator: str = "", **rest: Any) -> Message:

@@ -62,6 +62,9 @@ def _samples(question: bytes) -> bytes | None:
             data += block
             if len(data) > 4 * most_samples:
                 return None
+        # The decoder ends quietly where a file is damaged. Only FLAC's header can be trusted to tell that.
+        if file.startswith(b"fLaC") and len(data) / 4 / SAMPLE_RATE < miniaudio.flac_get_info(file).duration - 0.01:
+            return b""
     except miniaudio.MiniaudioError:
         return b""
     # A file of floats can hold any bits, and one NaN would spread to every logit.

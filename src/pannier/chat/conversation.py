@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pannier.chat import budget
-from pannier.chat.images import placeholder
+from pannier.chat.placeholders import placeholder
 from pannier.chat.request import Completion, Message, Tool, ToolCall
 from pannier.chat.templates.histories import leading_system_count
 from pannier.errors import InvalidRequestError

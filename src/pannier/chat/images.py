@@ -1,10 +1,8 @@
-"""Image files to upright RGB pixels, and the placeholders that stand for them in a prompt's text."""
+"""Image files to upright RGB pixels."""
 
 import hashlib
 import io
 import math
-import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -19,14 +17,6 @@ MAX_FILE_PIXELS = 64_000_000
 MAX_KEPT_PIXELS = 2048 * 2048  # 4,096 tokens of 32 x 32 pixels, the most that a plan gives an image
 MAX_KEPT_SIDE = 8192
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-
-# The secret keeps a user's own text from passing for a placeholder.
-PLACEHOLDER_START = f"[img-{secrets.token_hex(8)}-"
-PLACEHOLDER = re.compile(re.escape(PLACEHOLDER_START) + r"(\d+)\]")
-
-
-def placeholder(number: int) -> str:
-    return f"{PLACEHOLDER_START}{number}]"
 
 
 def kept_pixels(file: bytes, number: int) -> int:

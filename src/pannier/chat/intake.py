@@ -106,7 +106,7 @@ def _read_completion(given: Completion, model: StoredModel, able: Abilities) -> 
         return None, alone
     if given.suffix:
         if given.images:
-            raise InvalidRequestError("a prompt with a suffix has no place for images; send the one or the other")
+            raise InvalidRequestError("a suffix leaves no place for images or audio; send the one or the other")
         text = given.template or model.template or ""
         return (choosing.go_source(text) if ".Suffix" in text else None), alone
     if given.template:

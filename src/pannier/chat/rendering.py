@@ -9,7 +9,7 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pannier.chat.images import PLACEHOLDER
+from pannier.chat.placeholders import PLACEHOLDER
 from pannier.chat.request import Message, ToolCall
 from pannier.chat.templates import histories
 from pannier.chat.templates.interface import Conversation, Template

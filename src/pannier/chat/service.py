@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from pannier.chat import budget, intake, jobs, vectors
 from pannier.chat.capabilities import Abilities, abilities
 from pannier.chat.generation import Generation
-from pannier.chat.images import PLACEHOLDER
 from pannier.chat.intake import Accepted
 from pannier.chat.media import Decoder
+from pannier.chat.placeholders import PLACEHOLDER
 from pannier.chat.preparation import Preparation
 from pannier.chat.prompting import Prompter
 from pannier.chat.request import Done, Embeddings, Event, Request, Scores, Started, Usage

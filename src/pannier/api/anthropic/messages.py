@@ -40,7 +40,7 @@ class _Piece(Struct):
             case "text", _:
                 return self.text
             case "image", "base64":
-                return fields.image(source.data)
+                return fields.media(source.data)
             case "document", "text":
                 return source.data
             case "document", "content":

@@ -129,9 +129,9 @@ class ContentPart(Struct):
         if self.type in ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"):
             return self.text or self.refusal
         if self.type in ("image_url", "input_image") and self.image_url is not None:
-            return fields.image(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+            return fields.media(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
         if self.type == "input_audio" and self.input_audio:
-            return fields.image(self.input_audio.data)
+            return fields.media(self.input_audio.data)
         raise InvalidRequestError(
             f"this server cannot read content of type {self.type[:40]!r} as it is given; "
             "send a file's text as text, an image in a data URL, and audio as input_audio"

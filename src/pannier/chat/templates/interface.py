@@ -9,7 +9,7 @@ from pannier.chat.templates.levels import Levels
 
 
 class Conversation(Struct, frozen=True):
-    messages: tuple[Message, ...]  # their images are placeholders in the content
+    messages: tuple[Message, ...]  # their images and audio are placeholders in the content
     tools: tuple[Tool, ...] = ()
     think: bool | ThinkLevel | None = None  # None: the model cannot think, and the request did not say
     variables: dict[str, Any] = {}  # the request's own

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from pannier.chat.images import PLACEHOLDER_START
+from pannier.chat.placeholders import PLACEHOLDER_START
 from pannier.chat.request import Message
 from pannier.chat.templates import levels, quirks, sandbox
 from pannier.chat.templates.interface import Conversation

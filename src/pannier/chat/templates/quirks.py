@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pannier.chat.images import PLACEHOLDER, placeholder
+from pannier.chat.placeholders import PLACEHOLDER, placeholder
 from pannier.chat.request import Message, Tool, ToolCall
 from pannier.chat.templates import histories
 from pannier.chat.templates.interface import Conversation
