@@ -124,7 +124,7 @@ def test_projector_that_is_loaded_to_be_measured_gives_the_same(tmp_path, lose, 
 
     loaded = Measurer(files).answer(AskTraits()).projector
 
-    assert replace(loaded, size=0) == replace(queried, size=0, lower_limits={})
+    assert replace(loaded, size=0, scratch={}) == replace(queried, size=0, lower_limits={}, scratch={})
     assert 0 <= loaded.size - queried.size < MIB / 20
 
 

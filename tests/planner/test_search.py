@@ -126,6 +126,14 @@ def test_images_lose_detail_only_when_nothing_else_fits_and_the_plan_says_so(hos
     assert any(f"at most {limit} tokens of the model's 1,120" in each for each in found.reasons) == (limit < 1120)
 
 
+def test_host_keeps_room_to_prepare_an_image_for_a_projector_on_a_card():
+    plain, masked = (MadeUp(projector=Projector(MIB, 4096, False, scratch={4096: size})) for size in (0, GIB))
+
+    with_scratch, without = (plan(model, card("a", 24)).host_share for model in (masked, plain))
+
+    assert with_scratch.total - without.total == GIB and not with_scratch.projector
+
+
 @pytest.mark.parametrize(("causal", "batch"), [(False, 8192), (True, 512)])
 def test_embedding_model_can_read_its_longest_passage_with_an_output_per_token(causal, batch):
     shape = plan(MadeUp(pooling=True, causal=causal), card("a", 24)).shape

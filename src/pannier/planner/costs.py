@@ -37,6 +37,7 @@ class Projector(Struct, frozen=True):
     non_causal: bool  # an image must then be prefilled in one batch
     image_min_tokens: int = 0  # smaller images are scaled up
     lower_limits: dict[int, int] = {}  # the size with each lower limit on an image's tokens
+    scratch: dict[int, int] = {}  # by limit: what the host needs for a moment, wherever the projector is
 
     def size_at(self, image_max_tokens: int) -> int:
         return self.lower_limits.get(image_max_tokens, self.size)

@@ -77,6 +77,7 @@ class Fitter:
         traits, counts = self.costs.traits, dict(placement.layers)
         on_host = device.id == HOST
         projector = traits.projector if placement.projector_device == device.id else None
+        scratch = traits.projector.scratch.get(placement.image_max_tokens, 0) if traits.projector else 0
         return Share(
             device.id,
             device.name,
@@ -86,7 +87,7 @@ class Fitter:
             cache=usage.cache,
             compute=usage.compute,
             projector=projector.size_at(placement.image_max_tokens) if projector else 0,
-            reserve=device.reserve_bytes + (shape.max_outputs * traits.output_row_bytes if on_host else 0),
+            reserve=device.reserve_bytes + (shape.max_outputs * traits.output_row_bytes + scratch if on_host else 0),
         )
 
 

@@ -50,8 +50,11 @@ def _queried(path: str, model: Model) -> Projector:
         least = _least_tokens(meter, most)
         halves = (most >> shift for shift in range(most.bit_length(), 0, -1))
         lower = [limit for limit in halves if limit >= max(_LOWEST_LIMIT, 2 * least) and obeys(limit)]
-        sizes = {limit: max(usage(limit).size, weights + meter.image_bytes(limit)) for limit in (*lower, most)}
-    return Projector(sizes.pop(most), most, own.non_causal, least, sizes)
+        sizes, scratch = {}, {}
+        for limit in (*lower, most):
+            sizes[limit] = max(usage(limit).size, weights + meter.image_bytes(limit))
+            scratch[limit] = meter.scratch_bytes
+    return Projector(sizes.pop(most), most, own.non_causal, least, sizes, scratch)
 
 
 def _logged(path: str, model: Model) -> Projector:
@@ -65,7 +68,9 @@ def _logged(path: str, model: Model) -> Projector:
             )
         most = min(meter.largest_square(), MOST_IMAGE_TOKENS)
         graph = max(warm_up, meter.audio_bytes(), meter.image_bytes(most) if most else 0)
-        return Projector(weights + graph, most, meter.non_causal, _least_tokens(meter, most))
+        return Projector(
+            weights + graph, most, meter.non_causal, _least_tokens(meter, most), {}, {most: meter.scratch_bytes}
+        )
 
 
 def _least_tokens(meter: GraphMeter, most: int) -> int:

@@ -3,6 +3,9 @@
 import bisect
 import math
 import os
+import sys
+
+import psutil
 
 from pannier.engine.ipc.work import SEGMENT_SAMPLES, Image
 from pannier.engine.llama import loading, log, tiles
@@ -20,7 +23,8 @@ class GraphMeter:
     """
 
     def __init__(self, path: str, model: Model, *, warm_up: bool) -> None:
-        self._buffer_bytes = 0
+        self._buffer_bytes = self._resident_bytes = 0
+        self.scratch_bytes = 0  # the most that the host has held just to fill a graph's inputs, such as a mask
         self._callback = ffi.callback("bool(struct ggml_tensor *, bool, void *)", self._stop_early)
         params = loading.projector_params(0, threads=1)
         params.warmup, params.cb_eval = warm_up, self._callback
@@ -64,9 +68,12 @@ class GraphMeter:
             return [lib.mtmd_input_chunk_get_n_tokens(part) for part in parts if tiles.is_tile(part)]
 
     def _graph_bytes(self, segment: tiles.Segment) -> int:
+        earlier_peak = _peak_bytes()
         with log.capture() as captured, tiles.split(self._projector, segment, with_data=True) as parts:
             if lib.mtmd_encode_chunk(self._projector, next(filter(tiles.is_tile, parts))):
                 raise loading.failure("the projector", captured.complaints, Placement())
+        if (peak := _peak_bytes()) > earlier_peak:
+            self.scratch_bytes = max(self.scratch_bytes, peak - self._resident_bytes)
         return self._buffer_bytes
 
     def _stop_early(self, node: Pointer, asking: bool, _: Pointer) -> bool:
@@ -75,4 +82,15 @@ class GraphMeter:
         if not buffer or lib.ggml_backend_buffer_get_usage(buffer) != lib.GGML_BACKEND_BUFFER_USAGE_COMPUTE:
             return False
         self._buffer_bytes = max(self._buffer_bytes, lib.ggml_backend_buffer_get_size(buffer))
+        self._resident_bytes = psutil.Process().memory_info().rss
         return asking
+
+
+def _peak_bytes() -> int:
+    """The most that this process has ever had in memory."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    else:  # noqa: RET505 (mypy skips only a branch)
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
