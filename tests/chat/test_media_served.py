@@ -97,12 +97,13 @@ def test_input_audio_is_cached_by_its_samples(server, models):
 
 def test_answer_about_audio_goes_on_when_its_runner_is_killed(server, models):
     asked = body(models["gemma4"], audio_file(sweep(2, 500)), num_predict=400, stream=True)
-    chunks = []
+    server.http.post("/api/generate", json={"model": models["gemma4"]})
+    (loaded,) = (each for each in server.http.get("/api/ps").json()["models"] if "media-gemma4" in each["name"])
+    runner, chunks = psutil.Process(loaded["pid"]), []
     with server.http.stream("POST", "/api/generate", json=asked) as reply:
         for line in reply.iter_lines():
             if not chunks:
-                (loaded,) = (m for m in server.http.get("/api/ps").json()["models"] if "media-gemma4" in m["name"])
-                psutil.Process(loaded["pid"]).kill()
+                runner.kill()
             chunks.append(json.loads(line))
 
     assert chunks[-1]["eval_count"] == 400 and server.log().count("Loaded media-gemma4") > 1

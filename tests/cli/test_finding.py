@@ -76,8 +76,8 @@ def test_near_name_is_suggested(asked, meant):
     assert model_names.suggestion(asked, STORED) == f"; did you mean {STORED[meant]!r}?"
 
 
-def test_far_name_is_not_suggested():
-    assert model_names.suggestion("mistral", STORED) == model_names.suggestion("a", STORED) == ""
+def test_nothing_is_suggested_for_a_far_name_or_a_stored_one():
+    assert not any(model_names.suggestion(asked, STORED) for asked in ("mistral", "a", "llama3.2"))
 
 
 @pytest.mark.parametrize("command", ["show", "run"])

@@ -10,7 +10,7 @@ from pathlib import Path
 from pannier.cli import planning
 from pannier.cli.display.progress import reporting
 from pannier.cli.display.terminal import note, printable, table
-from pannier.cli.planning import Wishes
+from pannier.cli.planning import Overrides
 from pannier.errors import PannierError
 from pannier.fleet.placing import Placer
 from pannier.planner.plan import describe
@@ -24,7 +24,7 @@ from pannier.store.remote.web import Policy
 from pannier.units import format_size
 
 
-def show(model: str, wishes: Wishes, *, as_json: bool) -> None:
+def show(model: str, overrides: Overrides, *, as_json: bool) -> None:
     name, settings = parse_name(model), Settings.from_env()
     if name.host.lower() not in HUB_HOSTS:
         raise PannierError("--all takes a name like hf.co/USER/REPOSITORY; find one with `pannier search WORDS`")
@@ -33,7 +33,7 @@ def show(model: str, wishes: Wishes, *, as_json: bool) -> None:
         tags = hub.tags()
     if not tags:
         raise PannierError(f"{repository} has no GGUF model; look for one with `pannier search {name.model}`")
-    candidates = sorted(_candidates(repository, tags, wishes, settings), key=lambda each: each.size)
+    candidates = sorted(_candidates(repository, tags, overrides, settings), key=lambda each: each.size)
     if not candidates:
         raise PannierError(f"no quantisation of {repository} could be planned; the warnings say why")
     best = recommend(candidates)
@@ -52,28 +52,28 @@ def show(model: str, wishes: Wishes, *, as_json: bool) -> None:
         print("None fits. Free some memory, or choose a smaller model or context.")
 
 
-def _candidates(repository: str, tags: list[str], wishes: Wishes, settings: Settings) -> Iterator[Candidate]:
+def _candidates(repository: str, tags: list[str], overrides: Overrides, settings: Settings) -> Iterator[Candidate]:
     """One that cannot be planned is left out with a warning."""
     warnings = []
     with reporting() as report:
         for tag in tags:
             report({"status": f"planning {tag}"})
             try:
-                yield _candidate(f"{repository}:{tag}", tag, wishes, settings)
+                yield _candidate(f"{repository}:{tag}", tag, overrides, settings)
             except PannierError as error:
                 warnings.append(printable(f"Warning: {tag} is left out: {error}"))
     for warning in warnings:
         note(warning)
 
 
-def _candidate(name: str, tag: str, wishes: Wishes, settings: Settings) -> Candidate:
+def _candidate(name: str, tag: str, overrides: Overrides, settings: Settings) -> Candidate:
     with tempfile.TemporaryDirectory() as folder:
         files = stand_in(name, settings, Path(folder))
         size = sum(Path(path).stat().st_size for path in (files.weights, files.projector) if path)
         # These measurements are never asked for again, and would push those of stored models out of the cache.
         placer = Placer(dataclasses.replace(settings, cache_dir=Path(folder)))
         options = planning.options_for(name, settings)
-        return Candidate(tag, size, *planning.make(placer, files, options, wishes, settings))
+        return Candidate(tag, size, *planning.make(placer, files, options, overrides, settings))
 
 
 def _row(candidate: Candidate) -> tuple[str, ...]:

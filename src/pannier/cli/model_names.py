@@ -29,6 +29,8 @@ def suggestion(asked: str, stored: Iterable[str]) -> str:
         return difflib.SequenceMatcher(None, wanted, core).ratio() + (len(wanted) > 2 and wanted in core)
 
     scores = {name: nearness(name) for name in stored}
+    if asked.lower() in (each.lower().removesuffix(tag) for each in scores for tag in ("", ":latest")):
+        return ""  # it is stored, so something else was not found
     near = sorted((name for name in scores if scores[name] >= 0.75), key=lambda name: -scores[name])
     return f"; did you mean {' or '.join(map(repr, near[:_MOST_SUGGESTED]))}?" if near else ""
 

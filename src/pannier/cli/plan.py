@@ -32,10 +32,10 @@ def plan(
     from pannier.cli import first_use, planning
 
     first_use.prepare_engine()
-    wishes = planning.Wishes(projector, num_ctx, devices, ram)
+    overrides = planning.Overrides(projector, num_ctx, devices, ram)
     if every:
         from pannier.cli import comparing  # with the HTTP client, slow to import
 
-        comparing.show(model, wishes, as_json=as_json)
+        comparing.show(model, overrides, as_json=as_json)
     else:
-        planning.show(model, wishes, as_json=as_json)
+        planning.show(model, overrides, as_json=as_json)

@@ -28,7 +28,7 @@ _BAR_WIDTH = 60
 _PARTS = {"weights": "W", "cache": "K", "compute": "C", "projector": "P", "reserve": "R"}
 
 
-class Wishes(NamedTuple):
+class Overrides(NamedTuple):
     """What the flags put in place of the real thing."""
 
     projector: str | None
@@ -37,10 +37,10 @@ class Wishes(NamedTuple):
     ram: int | None
 
 
-def show(model: str, wishes: Wishes, *, as_json: bool) -> None:
+def show(model: str, overrides: Overrides, *, as_json: bool) -> None:
     settings = Settings.from_env()
     with _model(model, settings) as (files, options):
-        plan, longest = make(Placer(settings), files, options, wishes, settings, with_longest=not as_json)
+        plan, longest = make(Placer(settings), files, options, overrides, settings, with_longest=not as_json)
     if as_json:
         print(json.dumps(describe(plan if plan.fits else replace(plan, context=longest))))
     else:
@@ -48,18 +48,24 @@ def show(model: str, wishes: Wishes, *, as_json: bool) -> None:
 
 
 def make(
-    placer: Placer, files: Files, options: LoadOptions, wishes: Wishes, settings: Settings, *, with_longest: bool = True
+    placer: Placer,
+    files: Files,
+    options: LoadOptions,
+    overrides: Overrides,
+    settings: Settings,
+    *,
+    with_longest: bool = True,
 ) -> tuple[Plan, int]:
     """The plan, and the longest context under any placement. That is slow to find, so a plan that fits may skip it."""
-    if wishes.projector:
-        files = replace(files, projector=_gguf(Path(wishes.projector)), identity="")
-    if wishes.cards is None:
+    if overrides.projector:
+        files = replace(files, projector=_gguf(Path(overrides.projector)), identity="")
+    if overrides.cards is None:
         devices = placer.probe()
     else:
-        devices, options = [*_imagined(wishes.cards), host.probe(settings.ram_bytes)], replace(options, devices=None)
-    if wishes.ram is not None:
-        devices[-1] = replace(devices[-1], free_bytes=wishes.ram, total_bytes=wishes.ram)
-    plan = placer.plan(files, devices, replace(options, pool_tokens=wishes.num_ctx), 0)
+        devices, options = [*_imagined(overrides.cards), host.probe(settings.ram_bytes)], replace(options, devices=None)
+    if overrides.ram is not None:
+        devices[-1] = replace(devices[-1], free_bytes=overrides.ram, total_bytes=overrides.ram)
+    plan = placer.plan(files, devices, replace(options, pool_tokens=overrides.num_ctx), 0)
     longest = min(plan.context, plan.trained_tokens)
     if longest < plan.trained_tokens and (with_longest or not plan.fits):
         longest = max(longest, placer.largest_context(files, devices, options))
