@@ -15,7 +15,7 @@ from tests.support.ggufs import assert_sound, make, small, tensors_of, upload
 
 TEXTS = {
     "template": "{{ .System }}\n{{ .Prompt }} ",
-    "system": 'Say "hi"\nand stop.',
+    "system": 'Say "hi"\n"""like this"""\nand stop.',
     "license": ["one"],
     "parameters": {"num_ctx": 99, "stop": ["a", " b"], "temperature": 0.25},
     "messages": [{"role": "user", "content": "Hi"}],
@@ -39,6 +39,15 @@ def test_gguf_is_stored_as_it_is_and_described_by_its_header(store, tmp_path):
         "parameter_size": f"{round(sum(map(len, tensors_of(weights).values())) / 4000)}K",
         "quantization_level": "F32",
     }
+
+
+def test_message_may_have_any_role_and_no_content(store, tmp_path):
+    messages = [{"role": "User", "content": None}, {"role": "control", "content": "thinking"}]
+
+    model = make(store, "m", small(tmp_path / "a.gguf"), messages=messages)
+
+    assert model.messages == [{"role": "user", "content": ""}, messages[1]]
+    Creation(model="m", parent="p", messages=messages).check()
 
 
 def test_child_replaces_merges_or_appends_each_kind_of_layer(store, tmp_path):

@@ -35,6 +35,17 @@ def test_tag_chooses_the_files(names, tag, chosen):
     assert choose(names, tag) == chosen
 
 
+@pytest.mark.parametrize("draft", ["mtp-m", "eagle3-m", "DFlash-m", "dspark-m", "MTP/m", "Q4_0/mtp-m"])
+def test_draft_is_never_taken_for_the_model(draft):
+    names = ["model-MTP-Q5_K_M.gguf", f"{draft}-Q4_0.gguf"]
+
+    assert choose(names, "latest") == names[:1]
+    with pytest.raises(NotFoundError, match=r"its tags are Q5_K_M$"):
+        choose(names, "Q4_0")
+    with pytest.raises(InvalidRequestError, match="only files that go with another model"):
+        choose(names[1:], "latest")
+
+
 def test_unknown_tag_lists_the_known_ones():
     with pytest.raises(NotFoundError, match="its tags are BF16, F16, IQ4_XS, Q4_K_M, Q4_K_XL, Q6_K_L, Q8_0"):
         choose(FILES, "Q6_K")

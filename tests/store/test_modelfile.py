@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import assume, given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pannier.errors import InvalidRequestError
@@ -57,6 +57,7 @@ def test_whole_grammar_however_the_file_was_saved(tmp_path, encoding, newline):
     [
         ("SISTEM hi", "unknown instruction 'SISTEM'"),
         ('SYSTEM """open\nand on', "never closed"),
+        ("SYSTEM <<END\nand on", "never closed"),
         ("SYSTEM", "needs a value"),
         ("PARAMETER top_k many", "integer"),
         ("PARAMETER temperature 0,7", "float32"),
@@ -102,9 +103,29 @@ def test_folder_gives_its_checkpoint_and_nothing_else(tmp_path):
     assert list(parse_recipe("FROM .", tmp_path).uploads["files"]) == wanted
 
 
-@given(st.text('a" \n#', max_size=10))
-def test_rendered_value_is_read_back_unchanged(value):
-    # Without escapes, the grammar cannot hold a value that has both marks at the ends of inner lines.
-    assume(not any(line.rstrip().endswith('"""') for line in value.split("\n")[:-1]))
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["m.gguf", "mtp-m.gguf", "imatrix.gguf"], "m.gguf"),
+        (["mtp-m.gguf"], "mtp-m.gguf"),
+        (["m.bin", "x.bin"], "m.bin"),
+    ],
+)
+def test_folder_gives_its_model_without_the_files_beside_it(tmp_path, files, chosen):
+    touch(tmp_path, *files)
+    (tmp_path / chosen).write_bytes(b"GGUF")
 
-    assert parse(render([Instruction("MESSAGE", value, "user")])) == [Instruction("MESSAGE", value, "user", 1)]
+    assert list(parse_recipe("FROM .", tmp_path).uploads["files"]) == [chosen]
+
+
+@pytest.mark.parametrize("name", ["hf.co/me/m:m-Q8_0.gguf", "hf.co/me/m.gguf", "me/m:q4.bin"])
+def test_name_that_ends_like_a_file_is_a_name(tmp_path, name):
+    assert parse_recipe(f"FROM {name}", tmp_path).fields == {"from": name}
+
+
+@given(st.lists(st.sampled_from(["a", '"', '"""', " ", "\n", "\r", "#", "<<", "END"]), max_size=10).map("".join))
+@example('def f():\n    """Say END."""\n    pass')
+def test_rendered_value_is_read_back_unchanged(value):
+    read = Instruction("MESSAGE", value.replace("\r\n", "\n").replace("\r", "\n"), "user", 1)
+
+    assert parse(render([Instruction("MESSAGE", value, "user")])) == [read]

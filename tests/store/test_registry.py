@@ -19,7 +19,7 @@ from pannier.store.remote.web import Policy, Site
 from tests.layouts.models import old_gptoss
 from tests.support import tiny
 from tests.support.ggufs import assert_sound, make, small
-from tests.support.registry import Registry, Storage, digest_of
+from tests.support.registry import TYPE_RANGE, Registry, Storage, digest_of
 
 WEIGHTS = random.Random(0).randbytes(400_000)
 POLICY = Policy(insecure=True, first_pause_s=0, min_part_bytes=100_000)
@@ -49,7 +49,8 @@ def pull(store, name, report=lambda progress: None, **policy):
 
 
 def ranges(host):
-    return sorted(seen.headers["range"] for seen in host.seen if digest_of(WEIGHTS) in seen.path)
+    asked = (seen.headers["range"] for seen in host.seen if digest_of(WEIGHTS) in seen.path)
+    return sorted(each for each in asked if each != TYPE_RANGE)
 
 
 def test_pull_fetches_ranges_and_keeps_the_manifest_byte_for_byte(store, registry, name):

@@ -14,6 +14,8 @@ from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
 from pannier.store.manifest import CONFIG_TYPE, LAYER_PREFIX, LIST_TYPE, MANIFEST_TYPE
 
+TYPE_RANGE = "bytes=0-3"
+
 
 def digest_of(data):
     return "sha256:" + hashlib.sha256(data).hexdigest()
@@ -36,7 +38,7 @@ class Seen:
 
 
 class Host:
-    """Use in a `with`. Each download of a file over 1,000 bytes takes the next of `faults`.
+    """Use in a `with`. Each download of a file over 1,000 bytes, but for TYPE_RANGE, takes the next of `faults`.
 
     A fault is "cut" or "stall" (half way), "corrupt", or a status. A stall lasts until `resume` is set.
     """
@@ -62,7 +64,7 @@ class Host:
     def file(self, request, data, headers=None):
         """The reply that serves `data`: (status, headers, body, fault)."""
         headers, fault = dict(headers or {}), None
-        if request.method == "GET" and len(data) > 1000:
+        if request.method == "GET" and len(data) > 1000 and request.headers.get("range") != TYPE_RANGE:
             with suppress(IndexError):
                 fault = self.faults.pop(0)
         if isinstance(fault, int):

@@ -32,9 +32,9 @@ Check = Iterator[tuple[str, str] | Finding]
 
 @click.command()
 def doctor() -> None:
-    """Check the engine, the devices, the store and the port."""
+    """Check the engine, the devices, the store, each model and the port."""
     settings = Settings.from_env()
-    results = [result for check in (_engine, _devices, _store, _port) for result in check(settings)]
+    results = [result for check in (_engine, _devices, _store, _models, _port) for result in check(settings)]
     findings = [result for result in results if isinstance(result, Finding)]
     print(table([result for result in results if not isinstance(result, Finding)]))
     for finding in findings:
@@ -100,6 +100,23 @@ def _store(settings: Settings) -> Check:
         yield Finding("this user cannot write to the store, so its models run but none can be added or removed.")
     if not os.access(_nearest(settings.cache_dir), os.W_OK):
         yield Finding("this user cannot write to the cache; set PANNIER_CACHE to a folder of your own.")
+
+
+def _models(settings: Settings) -> Check:
+    from pannier.store import verdicts
+    from pannier.store.store import Store
+
+    for model in sorted(Store(settings.models_dir, settings.cache_dir).models(), key=lambda model: model.name):
+        try:
+            model.require_whole()
+            with model.reading("its weights"):
+                copied_bytes = verdicts.require_runnable(model.name, model.header, model.projector_header)
+        except PannierError as error:
+            yield "Model", f"{model.name}: cannot run"
+            yield Finding(f"{error}.")
+        else:
+            copy = f", from an adapted copy of {format_size(copied_bytes)}" if copied_bytes else ""
+            yield "Model", f"{model.name}: can run{copy}"
 
 
 def _nearest(folder: Path) -> Path:

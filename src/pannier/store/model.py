@@ -137,6 +137,14 @@ class StoredModel:
         others = [data for child, data in self.children.items() if child.digest == digest != self.digest]
         return StoredModel(self.parsed_name, others[0], {}, self._entry, self._blobs) if others else self
 
+    def require_whole(self) -> None:
+        """Every blob must be there, with its size. None is hashed."""
+        for layer in self.manifest.blobs:
+            with self.reading(f"blob {layer.digest[:19]}"):
+                size = self._blobs.path(layer.digest).stat().st_size
+            if size != layer.size:
+                raise DamagedError(self.parsed_name, f"blob {layer.digest[:19]} has {size} bytes of {layer.size}")
+
     def read_ahead(self) -> None:
         """Read the small layers now, so that they outlive the model's removal. A damaged one fails when it is used."""
         for layer in ("config", "template", "system", "parameters", "messages"):

@@ -21,7 +21,6 @@ from pannier.store.names import Name, parse_name
 from pannier.store.progress import Progress, Report, tell
 from pannier.store.store import Store
 
-_ROLES = ("system", "user", "assistant", "tool")
 _REPEATABLE = ("adapter", "license")
 
 
@@ -70,8 +69,9 @@ class Creation(Struct, frozen=True, kw_only=True):
             if not re.fullmatch(r"[^\\:\0]{1,240}", name) or {"", ".", ".."} & set(name.split("/")):
                 raise InvalidRequestError(f"invalid file name {name[:100]!r}: file path must be relative")
         for message in self.messages:
-            if message.get("role") not in _ROLES or not isinstance(message.get("content", ""), str):
-                raise InvalidRequestError(f"a message needs a role ({', '.join(_ROLES)}) and text as its content")
+            role, content = message.get("role"), message.get("content")
+            if not (role and isinstance(role, str) and isinstance(content, str | None)):
+                raise InvalidRequestError("a message needs a role, such as user or assistant, and text as its content")
         if self.requires and not re.fullmatch(r"v?\d+(\.\d+){0,2}([-+][\w.+-]+)?", self.requires):
             raise InvalidRequestError(f"requires must be a version such as 0.14.0, not {self.requires[:40]!r}")
         options.check(self.parameters)
@@ -167,7 +167,10 @@ def _texts(creation: Creation, parent: StoredModel | None) -> list[tuple[str, by
         parameters = (parent.parameters if parent else {}) | given | options.check(given)
         found.append(("params", msgspec.json.encode(parameters, order="sorted")))
     if creation.messages:
-        found.append(("messages", msgspec.json.encode(creation.messages)))
+        messages = [
+            each | {"role": each["role"].lower(), "content": each.get("content") or ""} for each in creation.messages
+        ]
+        found.append(("messages", msgspec.json.encode(messages)))
     return found
 
 

@@ -1,5 +1,6 @@
 """The Modelfile grammar: text to instructions, and back."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -12,6 +13,8 @@ KEYWORDS = (
 )  # fmt: skip
 _KEYED = ("PARAMETER", "MESSAGE")
 _MARKS = ('"""', '"')
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_BLOCK = re.compile(r"<<(END\d*)\s*")
 _WORD = re.compile(r"\s*(\S*)\s*(.*)", re.DOTALL)
 
 
@@ -28,7 +31,7 @@ class ModelfileError(InvalidRequestError):
 
 
 def parse(text: str) -> list[Instruction]:
-    lines = enumerate(re.split(r"\r\n|\r|\n", text), start=1)
+    lines = enumerate(_LINE_END.split(text), start=1)
     instructions = []
     for number, line in lines:
         word, rest = _first_word(line)
@@ -61,6 +64,8 @@ def _first_word(text: str) -> tuple[str, str]:
 
 def _value(start: str, number: int, lines: Iterator[tuple[int, str]]) -> str:
     """The rest of the line or, if that opens a quote, everything up to a line that ends with the same mark."""
+    if block := _BLOCK.fullmatch(start):
+        return _block(block[1], number, lines)
     mark = next((mark for mark in _MARKS if start.startswith(mark)), None)
     if mark is None:
         return start.rstrip()
@@ -72,10 +77,23 @@ def _value(start: str, number: int, lines: Iterator[tuple[int, str]]) -> str:
     return "\n".join(parts).rstrip().removesuffix(mark)
 
 
+def _block(end: str, number: int, lines: Iterator[tuple[int, str]]) -> str:
+    parts: list[str] = []
+    for _, line in lines:
+        if line.strip() == end:
+            return "\n".join(parts)
+        parts.append(line)
+    raise ModelfileError(number, f"this <<{end} is never closed; end the text with a line that has only {end}")
+
+
 def _quoted(value: str) -> str:
-    if value and value == value.strip() and "\n" not in value and not value.startswith('"'):
+    *inner_lines, last_line = (line.rstrip() for line in _LINE_END.split(value))
+    if value and value == last_line.lstrip() and not value.startswith(('"', "<<")):
         return value
     # There are no escapes: a mark will do only if no inner line ends with it.
-    inner_lines = [line.rstrip() for line in value.split("\n")[:-1]]
-    plain = not value.startswith('"') and not any(line.endswith('"') for line in inner_lines)
-    return f'"{value}"' if plain else f'"""{value}"""'
+    if not value.startswith('"') and not any(line.endswith('"') for line in inner_lines):
+        return f'"{value}"'
+    if not any(line.endswith('"""') for line in inner_lines):
+        return f'"""{value}"""'
+    end = next(end for number in itertools.count() if (end := f"END{number or ''}") not in value)
+    return "\n".join([f"<<{end}", *_LINE_END.split(value), end])

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from pannier import options
 from pannier.errors import InvalidRequestError
 from pannier.store.create.modelfile import Instruction, ModelfileError, parse
-from pannier.store.create.sources import checkpoint_files, parts_of
+from pannier.store.create.sources import checkpoint_files, is_side_file, parts_of
+from pannier.store.header import read_range
 
 MAX_BYTES = 64 << 20
 
@@ -19,7 +21,9 @@ _RETIRED = {
     "penalize_newline", "low_vram", "f16_kv", "logits_all", "vocab_only", "use_mlock", "mirostat", "mirostat_tau",
     "mirostat_eta", "tfs_z", "numa",
 }  # fmt: skip
-_LOOKS_LIKE_PATH = re.compile(r"^([./~]|[a-z]:/)|\\|\.(gguf|safetensors|bin)$", re.IGNORECASE)
+_LOOKS_LIKE_PATH = re.compile(
+    r"^([./~]|[a-z]:/)|\\|^(?!(hf|huggingface)\.co/)[^:]*\.(gguf|safetensors|bin)$", re.IGNORECASE
+)
 
 
 @dataclass(slots=True)
@@ -107,7 +111,15 @@ def _files_at(path: Path) -> dict[str, Path]:
     if not path.is_dir():
         return {name: path.with_name(name) for name in parts_of(path.name)}
     found = [file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/*.json"))]
-    names = checkpoint_files(found) or [name for name in sorted(found) if name.lower().endswith(".gguf")]
+    ggufs = [name for name in sorted(found) if name.lower().endswith(".gguf")]
+    ggufs = ggufs or [name for name in sorted(found) if name.endswith(".bin") and _is_gguf(path / name)]
+    names = checkpoint_files(found) or [name for name in ggufs if not is_side_file(name)] or ggufs
     if not names:
         raise InvalidRequestError(f"the folder {path} has no .safetensors or .gguf files; PyTorch files cannot be read")
     return {name: path / name for name in names}
+
+
+def _is_gguf(path: Path) -> bool:
+    with suppress(OSError):
+        return read_range(path, 0, 4) == b"GGUF"
+    return False

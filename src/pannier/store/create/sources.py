@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "adapter_model*.safetensors")
+_DRAFT = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark|draft)[-_/]", re.IGNORECASE)
+_IMPORTANCE_MATRIX = re.compile(r"(^|/)imatrix|imatrix\.gguf$", re.IGNORECASE)
 _COMPANIONS = re.compile(r"[^/.][^/]*\.(json|jinja)|tokenizer\.model|vocab\.txt|merges\.txt|\d+_\w+/config\.json")
 
 
@@ -15,6 +17,11 @@ def parts_of(name: str) -> list[str]:
         stem, count, suffix = match.groups()
         return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)] or [name]
     return [name]
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a GGUF is a draft for speculation or an importance matrix, which are published beside a model."""
+    return bool(_DRAFT.search(name) or _IMPORTANCE_MATRIX.search(name))
 
 
 def is_checkpoint(names: Iterable[str]) -> bool:

@@ -10,7 +10,7 @@ from pannier.store.importers import adapters, bert, decoders, vision
 from pannier.store.importers.checkpoint import Checkpoint
 from pannier.store.importers.writing import QUANTIZATIONS, LazyGguf, write, write_hollow
 
-__all__ = ["QUANTIZATIONS", "check_supported", "convert", "convert_adapter", "outline"]
+__all__ = ["QUANTIZATIONS", "check", "check_supported", "convert", "convert_adapter", "outline"]
 
 Importer = Callable[[Checkpoint], LazyGguf]
 
@@ -38,6 +38,11 @@ _IMPORTERS: dict[str, tuple[Importer, ...]] = {
 def check_supported(config: Mapping[str, Any]) -> None:
     """Refuse, from config.json alone, a checkpoint that cannot be imported."""
     _importers(config)
+
+
+def check(source: Path) -> None:
+    """Refuse all else that `convert` would, but for bad values: only the headers of the safetensors are read."""
+    _outputs(source, source, None)
 
 
 def convert(source: Path, out_dir: Path, quantization: str | None, progress: Callable[[int, int], None]) -> list[Path]:

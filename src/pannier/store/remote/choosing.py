@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pannier.errors import InvalidRequestError, NotFoundError
 from pannier.store.create.quantizing import quantization_named
-from pannier.store.create.sources import checkpoint_files, parts_of
+from pannier.store.create.sources import checkpoint_files, is_side_file, parts_of
 from pannier.store.names import DEFAULT_TAG
 
 TEXT_FILES = ("template", "system", "params")  # with which a repository can set those layers
@@ -20,7 +20,7 @@ def choose(names: Sequence[str], tag: str) -> list[str]:
     """A GGUF (all its parts, and a projector) if one fits the tag; otherwise a safetensors checkpoint."""
     ggufs = sorted({parts_of(name)[0] for name in names if name.lower().endswith(".gguf")})
     projectors = [name for name in ggufs if is_projector(name)]
-    models = [name for name in ggufs if name not in projectors and not re.search(r"(^|/)imatrix|imatrix\.gguf$", name)]
+    models = [name for name in ggufs if name not in projectors and not is_side_file(name)]
     fitting = _preferred(models, _MODEL_ORDER) if tag.lower() == DEFAULT_TAG else _tagged(models, tag)
     if fitting:
         return [*parts_of(fitting[0]), *_preferred(projectors, _PROJECTOR_ORDER)[:1]]
@@ -29,6 +29,10 @@ def choose(names: Sequence[str], tag: str) -> list[str]:
     if models:
         known = sorted({_quantization(name) or name.rpartition("/")[2] for name in models})
         raise NotFoundError(f"this repository has no GGUF for the tag '{tag}'; its tags are {', '.join(known)}")
+    if ggufs:
+        raise InvalidRequestError(
+            f"this repository has only files that go with another model, such as {ggufs[0]}; pull that model instead"
+        )
     raise InvalidRequestError("this repository has no GGUF and no safetensors model; look for a GGUF version of it")
 
 

@@ -11,23 +11,44 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx2
-from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_token, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    errors,
+    get_hf_file_metadata,
+    get_token,
+    hf_hub_url,
+    is_offline_mode,
+    set_client_factory,
+)
+from socksio import SOCKSError
 
 from pannier.errors import InvalidRequestError, NotFoundError, PannierError
 from pannier.store.names import Name
-from pannier.store.remote import HUB_HOSTS
+from pannier.store.remote import HUB_HOSTS, proxies
 from pannier.store.remote.choosing import TEXT_FILES, choose, tags
 from pannier.store.remote.download import Remote
-from pannier.store.remote.web import Policy, Site
+from pannier.store.remote.web import Policy, Site, parse_url
 
 _SIGN_IN = "give the server a token that may read it: set HF_TOKEN, or run `hf auth login` as the server's user"
+
+
+def hub_api() -> HfApi:
+    """The library's client, made to take the same way to the hub as a download does."""
+    if is_offline_mode():
+        raise PannierError("Hugging Face is switched off by HF_HUB_OFFLINE; unset that variable for the server")
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+    proxy = proxies.proxy_for(str(parse_url(api.endpoint)))
+    set_client_factory(
+        lambda: httpx2.Client(proxy=proxy, verify=proxies.trust(), trust_env=False, follow_redirects=True, timeout=None)
+    )
+    return api
 
 
 class Hub(Site):
     def __init__(self, name: Name, policy: Policy) -> None:
         policy.require_allowed(name.host, *HUB_HOSTS)
         self.name = name
-        self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+        self._api = hub_api()
         token = get_token()
         super().__init__(self._api.endpoint, policy, f"Bearer {token}" if token else None)
 
@@ -77,8 +98,8 @@ class Hub(Site):
             status = error.response.status_code
             remedy = _SIGN_IN if status in (401, 403) else "check the name, or try again later"
             raise PannierError(f"Hugging Face answered {status} for {repository}; {remedy}") from error
-        except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
-            raise PannierError(f"cannot reach {self.url.host}: {error}") from error
+        except (httpx2.HTTPError, SOCKSError) as error:
+            raise PannierError(f"cannot reach {proxies.described(str(self.url))}: {error}") from error
 
 
 def _is_sha256(etag: str | None) -> bool:

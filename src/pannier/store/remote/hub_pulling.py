@@ -17,8 +17,8 @@ from pannier.store.create.sources import is_checkpoint
 from pannier.store.model import DamagedError
 from pannier.store.names import Name
 from pannier.store.progress import Progress, Report, tell
-from pannier.store.remote import download
-from pannier.store.remote.choosing import TEXT_FILES, import_type
+from pannier.store.remote import download, previews
+from pannier.store.remote.choosing import TEXT_FILES, import_type, is_projector
 from pannier.store.remote.download import Remote
 from pannier.store.remote.hub import Hub
 from pannier.store.remote.web import MAX_DOCUMENT_BYTES, Policy
@@ -35,13 +35,24 @@ def pull(store: Store, name: Name, policy: Policy, report: Report) -> None:
         with download.claimed(store.blobs, source, list(weights.values()), report) as folder:
             if _reuse(store, name, source, report):
                 return
-            if is_checkpoint(remotes):
-                check_importable(remotes)
+            _require_usable(store, name, weights)
             texts = _texts(remotes)
             files = _download(store, weights, folder, report)
             with store.blobs.scratch() as scratch:
                 layers = LayerMaker(store.blobs, scratch, report, import_as=None).layers(files, quantization)
             finish(store, name, layers, texts, report, source=source)
+
+
+def _require_usable(store: Store, name: Name, remotes: Mapping[str, Remote]) -> None:
+    if is_checkpoint(remotes):
+        from pannier.store import importers  # loads numpy
+
+        check_importable(remotes)
+        with store.blobs.scratch() as scratch:
+            importers.check(previews.hollow_checkpoint(remotes, scratch / "checkpoint"))
+    elif not all(remote.digest and store.blobs.size(remote.digest) for remote in remotes.values()):
+        weights = [remote for file, remote in remotes.items() if not is_projector(file)]
+        previews.require_runnable(str(name), weights, [remotes[file] for file in remotes if is_projector(file)])
 
 
 def _fingerprint(remotes: Mapping[str, Remote], quantization: str | None) -> str:

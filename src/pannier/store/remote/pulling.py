@@ -7,7 +7,7 @@ from pannier.store import disk
 from pannier.store.manifest import MANIFEST_TYPE, Layer
 from pannier.store.names import Name, parse_name
 from pannier.store.progress import Progress, Report, tell
-from pannier.store.remote import HUB_HOSTS, download
+from pannier.store.remote import HUB_HOSTS, download, previews
 from pannier.store.remote.registry import Published, Registry
 from pannier.store.remote.web import Policy
 from pannier.store.store import MissingBlobError, Store
@@ -39,6 +39,11 @@ def _pull_layers(store: Store, registry: Registry, published: Published, report:
     store.blobs.staging.mkdir(parents=True, exist_ok=True)
     needed = sum(download.missing_bytes(each, download.folder_for(store.blobs, each.key)) for each in absent)
     disk.require_space(store.blobs.folder, needed)
+    weights, projectors = (
+        [remotes[layer] for layer in published.manifest.of_kind(kind)] for kind in ("model", "projector")
+    )
+    if absent.intersection(weights + projectors):
+        previews.require_runnable(str(registry.name), weights, projectors)
     for layer, remote in remotes.items():
         _pull_blob(store, layer, remote, report)
     report(Progress("verifying sha256 digest"))  # each was verified before it got its name; clients expect the line

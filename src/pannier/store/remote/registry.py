@@ -15,6 +15,7 @@ from pannier.errors import InvalidRequestError, NotFoundError, PannierError
 from pannier.store import lists
 from pannier.store.manifest import LIST_TYPE, MANIFEST_TYPE, Layer, Manifest, digest_hex, parse_manifest
 from pannier.store.names import Name
+from pannier.store.remote import OLLAMA_VERSION
 from pannier.store.remote.download import Remote
 from pannier.store.remote.identity import Identity
 from pannier.store.remote.web import Policy, Site, document, parse_url, refusal
@@ -66,6 +67,11 @@ class Registry(Site):
             raise PannierError(
                 f"unauthorized: {refusal(response)}; check that '{self.name.repository}' is yours and that your "
                 f"account there has this server's public key: {Identity().public_line}"
+            )
+        if response.status_code == 412:
+            raise InvalidRequestError(
+                f"{refusal(response)}; Pannier stands in for Ollama {OLLAMA_VERSION}, so update Pannier, "
+                "or pull a GGUF of this model from Hugging Face"
             )
         if not response.is_success:
             raise PannierError(refusal(response))

@@ -10,12 +10,13 @@ from pannier.planner.plan import Files
 from pannier.settings import Settings
 from pannier.store import merging, shards
 from pannier.store.create.sources import is_checkpoint
-from pannier.store.header import MAX_HEADER_BYTES, Header, parse_header, read_header, read_range
+from pannier.store.header import Header, parse_header, read_header, read_range
 from pannier.store.layouts import rules, writing
 from pannier.store.names import Name
 from pannier.store.remote import HUB_HOSTS
 from pannier.store.remote.choosing import TEXT_FILES, import_type, is_projector
 from pannier.store.remote.download import Remote
+from pannier.store.remote.previews import hollow_checkpoint, sparse
 from pannier.store.remote.pulling import remote_name
 from pannier.store.remote.registry import Registry
 from pannier.store.remote.web import Policy
@@ -65,14 +66,7 @@ def _from_checkpoint(remotes: dict[str, Remote], quantization: str | None, folde
             f"plan it as one of {', '.join(importers.QUANTIZATIONS)}, plan a GGUF version of it, or pull it first"
         )
     check_importable(remotes)
-    source = folder / "checkpoint"
-    for file, remote in remotes.items():
-        # A safetensors file starts with the length of its header.
-        length = 8 + int.from_bytes(remote.read(0, 8), "little") if is_checkpoint([file]) else remote.size
-        if length > min(remote.size, MAX_HEADER_BYTES):
-            raise InvalidRequestError(f"{file} is damaged, or needs more than {MAX_HEADER_BYTES} bytes to be read")
-        (source / file).parent.mkdir(parents=True, exist_ok=True)
-        _sparse(source / file, remote.read(0, length), remote.size)
+    source = hollow_checkpoint(remotes, folder / "checkpoint")
     weights, *projector = map(str, importers.outline(source, folder, quantization))
     return Files(weights, next(iter(projector), None))
 
@@ -89,7 +83,7 @@ def _hollow(parts: list[Remote], folder: Path) -> str:
         return data
 
     headers = [parse_header(read_and_keep, parts[0].size), *(parse_header(part.read, part.size) for part in parts[1:])]
-    return _sparse(path, *merging.merged_header(headers, partial(read_range, path)))
+    return sparse(path, *merging.merged_header(headers, partial(read_range, path)))
 
 
 def _adapted(files: Files, name: str, folder: Path) -> Files:
@@ -104,12 +98,5 @@ def _adapted(files: Files, name: str, folder: Path) -> Files:
         header, read = read_header(path), partial(read_range, Path(path))
         with rules.expected(header, name):
             for part, make in makers_for(header, name).items():
-                made[part] = _sparse(folder / f"{part}.gguf", *writing.encode(make(header), read))
+                made[part] = sparse(folder / f"{part}.gguf", *writing.encode(make(header), read))
     return Files(made["weights"], made.get("projector", files.projector), files.adapters)
-
-
-def _sparse(path: Path, head: bytes, size: int) -> str:
-    with path.open("wb") as file:
-        file.write(head)
-        file.truncate(size)
-    return str(path)

@@ -1,6 +1,7 @@
 """HTTP with the rules that every transfer follows: who is asked, who sees credentials, what is tried again."""
 
 import platform
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -9,10 +10,11 @@ from typing import TypeVar
 
 import httpx
 import msgspec
+from socksio import SOCKSError
 
 from pannier import __version__
 from pannier.errors import InvalidRequestError, PannierError
-from pannier.store.remote import OLLAMA_VERSION
+from pannier.store.remote import OLLAMA_VERSION, proxies
 
 MAX_REDIRECTS = 10
 MAX_DOCUMENT_BYTES = 4 << 20  # of a manifest, a token or an error
@@ -71,11 +73,12 @@ class Site:
         self.policy = policy
         self.authorization = authorization
         self.url = parse_url(base_url)
-        headers = {"User-Agent": _USER_AGENT, "Accept-Encoding": "identity"}
-        self._client = httpx.Client(timeout=policy.stall_s, headers=headers)
+        self._clients: dict[str | None, httpx.Client] = {}  # by proxy
+        self._clients_lock = threading.Lock()
 
     def close(self) -> None:
-        self._client.close()
+        for client in self._clients.values():
+            client.close()
 
     def owns(self, url: httpx.URL) -> bool:
         return (url.scheme, url.netloc) == (self.url.scheme, self.url.netloc)
@@ -108,7 +111,7 @@ class Site:
                         yield response
                         return
                     target = parse_url(response.headers["location"], base=target)
-        except httpx.RequestError as error:
+        except (httpx.RequestError, SOCKSError) as error:
             raise _unreachable(target, error, self.policy) from error
         raise PannierError(f"{self.url.host} redirected more than {MAX_REDIRECTS} times; it is misconfigured")
 
@@ -122,11 +125,13 @@ class Site:
                 self.policy.require_allowed(url.netloc.decode())
             headers = {key: value for key, value in headers.items() if key != "Authorization"}
 
+        client = self._client(proxies.proxy_for(str(url)))
+
         def send() -> httpx.Response:
             own = {"Authorization": self.authorization} if self.authorization and self.owns(url) else {}
-            request = self._client.build_request(method, url, headers={**own, **headers}, content=body and body())
+            request = client.build_request(method, url, headers={**own, **headers}, content=body and body())
             request.headers.pop("cookie", None)  # cookies ignore ports
-            return self._client.send(request, stream=True)
+            return client.send(request, stream=True)
 
         response = send()
         if response.status_code == 401 and self.owns(url) and "Authorization" not in headers:
@@ -135,6 +140,19 @@ class Site:
                     return response
             return send()
         return response
+
+    def _client(self, proxy: str | None) -> httpx.Client:
+        with self._clients_lock:
+            if proxy not in self._clients:
+                self._clients[proxy] = httpx.Client(
+                    timeout=self.policy.stall_s,
+                    headers={"User-Agent": _USER_AGENT, "Accept-Encoding": "identity"},
+                    proxy=proxy
+                    and httpx.Proxy(proxy, ssl_context=proxies.trust() if proxy.startswith("https") else None),
+                    verify=proxies.trust(),
+                    trust_env=False,
+                )
+            return self._clients[proxy]
 
 
 def parse_url(text: httpx.URL | str, base: httpx.URL | None = None) -> httpx.URL:
@@ -158,21 +176,25 @@ def document(response: httpx.Response) -> bytes:
 
 
 def refusal(response: httpx.Response) -> str:
-    """Describe an error reply. Only a registry's own kind of message is repeated: the host could be anything."""
-    said = ""
-    if not response.is_closed:
-        try:
-            message = msgspec.json.decode(document(response))["errors"][0]["message"]
-            said = ": " + " ".join("".join(c if c.isprintable() else " " for c in str(message)[:300]).split())
-        except (msgspec.DecodeError, LookupError, TypeError, ValueError):
-            pass
-    return f"{response.url.host} answered {response.status_code}{said}"
+    """Describe an error reply. Only a registry's own kinds of message are repeated: the host could be anything."""
+    body = b"" if response.is_closed else document(response)
+    try:
+        message = str(msgspec.json.decode(body)["errors"][0]["message"])
+    except (msgspec.DecodeError, LookupError, TypeError, ValueError):
+        message = body.decode(errors="replace") if response.status_code == 412 else ""  # Ollama's is plain text
+    said = " ".join("".join(c if c.isprintable() else " " for c in message[:300]).split())
+    return f"{response.url.host} answered {response.status_code}{said and ': '}{said}"
 
 
-def _unreachable(url: httpx.URL, error: httpx.RequestError, policy: Policy) -> PannierError:
+def _unreachable(url: httpx.URL, error: Exception, policy: Policy) -> PannierError:
+    host = proxies.described(str(url))
     if isinstance(error, httpx.TimeoutException):
-        return TransientError(f"{url.host} sent nothing for {policy.stall_s:g} s")
+        return TransientError(f"{host} sent nothing for {policy.stall_s:g} s")
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return PannierError(
+            f"no TLS connection to {host}: {error}; add its authority to the system's, or name it in SSL_CERT_FILE"
+        )
     if isinstance(error, httpx.ConnectError) and "[SSL" in str(error) and "EOF" not in str(error):
-        return PannierError(f"no TLS connection to {url.host}: {error}; for a registry on plain HTTP, use --insecure")
-    cause = error if isinstance(error, httpx.ConnectError) else "the connection broke"
-    return TransientError(f"cannot reach {url.host}: {cause}")
+        return PannierError(f"no TLS connection to {host}: {error}; for a registry on plain HTTP, use --insecure")
+    cause = error if isinstance(error, httpx.ConnectError | httpx.ProxyError | SOCKSError) else "the connection broke"
+    return TransientError(f"cannot reach {host}: {cause}")
