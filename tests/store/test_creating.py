@@ -50,6 +50,10 @@ def test_message_may_have_any_role_and_no_content(store, tmp_path):
     Creation(model="m", parent="p", messages=messages).check()
 
 
+def test_capabilities_are_stored_for_ollama(store, tmp_path):
+    assert make(store, "m", small(tmp_path / "a.gguf"), capabilities=("tools",)).config.capabilities == ("tools",)
+
+
 def test_child_replaces_merges_or_appends_each_kind_of_layer(store, tmp_path):
     parent = make(store, "parent", small(tmp_path / "a.gguf"), **TEXTS)
 

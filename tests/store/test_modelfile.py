@@ -27,7 +27,9 @@ LICENSE one
 LICENSE two
 RENDERER r
 PARSER p
-REQUIRES 0.14.0'''
+\ufeffCAPABILITY Tools
+REQUIRES 0.14.0
+SYSTEM '''
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,7 @@ def test_whole_grammar_however_the_file_was_saved(tmp_path, encoding, newline):
         "license": ["one", "two"],
         "renderer": "r",
         "parser": "p",
+        "capabilities": ["tools"],
         "requires": "0.14.0",
     }
     assert recipe.warnings == ["(line 6): parameter mirostat no longer exists and is ignored"]
@@ -58,7 +61,7 @@ def test_whole_grammar_however_the_file_was_saved(tmp_path, encoding, newline):
         ("SISTEM hi", "unknown instruction 'SISTEM'"),
         ('SYSTEM """open\nand on', "never closed"),
         ("SYSTEM <<END\nand on", "never closed"),
-        ("SYSTEM", "needs a value"),
+        ("SYSTEM\nBe brief.", "needs a value"),
         ("PARAMETER top_k many", "integer"),
         ("PARAMETER temperature 0,7", "float32"),
         ("PARAMETER warmth 1", "unknown parameter"),

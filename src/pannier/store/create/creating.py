@@ -51,6 +51,7 @@ class Creation(Struct, frozen=True, kw_only=True):
     parser: str = ""
     requires: str = ""
     license: str | list[str] = []
+    capabilities: tuple[str, ...] = ()
     parameters: dict[str, Any] = {}
     messages: list[dict[str, Any]] = []
     quantize: str = ""
@@ -182,8 +183,12 @@ def _config(blobs: Blobs, layers: list[Layer], creation: Creation, parent: Store
         config = _described(config, [shards.read(_weight_paths(blobs, layers)), *projectors])
     if creation.draft_files:
         config = structs.replace(config, draft=None)
-    chosen = {"renderer": creation.renderer, "parser": creation.parser, "requires": creation.requires.lstrip("v")}
-    chosen |= structs.asdict(creation.info)
+    chosen: dict[str, Any] = {
+        "renderer": creation.renderer,
+        "parser": creation.parser,
+        "requires": creation.requires.lstrip("v"),
+    }
+    chosen |= structs.asdict(creation.info) | {"capabilities": creation.capabilities or creation.info.capabilities}
     return structs.replace(config, **{key: value for key, value in chosen.items() if value})
 
 

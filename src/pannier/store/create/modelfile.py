@@ -9,7 +9,7 @@ from pannier.errors import InvalidRequestError
 
 KEYWORDS = (
     "FROM", "ADAPTER", "DRAFT", "TEMPLATE", "SYSTEM", "RENDERER", "PARSER", "REQUIRES", "PARAMETER", "MESSAGE",
-    "LICENSE",
+    "LICENSE", "CAPABILITY",
 )  # fmt: skip
 _KEYED = ("PARAMETER", "MESSAGE")
 _MARKS = ('"""', '"')
@@ -34,7 +34,7 @@ def parse(text: str) -> list[Instruction]:
     lines = enumerate(_LINE_END.split(text), start=1)
     instructions = []
     for number, line in lines:
-        word, rest = _first_word(line)
+        word, rest = _first_word(line.removeprefix("\ufeff"))  # joined files have the mark in the middle
         if not word or word.startswith("#"):
             continue
         keyword = word.upper()
@@ -45,6 +45,8 @@ def parse(text: str) -> list[Instruction]:
             )
         key, rest = _first_word(rest) if keyword in _KEYED else ("", rest)
         if not rest:
+            if keyword in ("SYSTEM", "TEMPLATE", "LICENSE") and not any(line.strip() for _, line in lines):
+                break  # nothing follows that could have been meant as the text
             raise ModelfileError(number, f"{keyword} {key}".strip() + " needs a value on the same line")
         instructions.append(Instruction(keyword, _value(rest, number, lines), key.lower(), number))
     return instructions

@@ -83,6 +83,8 @@ def _apply(recipe: Recipe, instruction: Instruction, folder: Path) -> None:
             raise InvalidRequestError(f"a message's role must be one of {', '.join(_ROLES)}, not {key[:40]!r}")
         case "MESSAGE":
             recipe.fields.setdefault("messages", []).append({"role": key, "content": value})
+        case "CAPABILITY":
+            recipe.fields.setdefault("capabilities", []).append(value.lower())
         case "LICENSE":
             recipe.fields.setdefault("license", []).append(value)
         case _:
