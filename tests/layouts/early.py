@@ -16,6 +16,13 @@ def embeddinggemma(keys, tensors):
     return "gemma3"
 
 
+def gemma3n(keys, tensors):
+    """As converted from a folder without tokenizer.model."""
+    types = [1] * 256 + keys["tokenizer.ggml.token_type"][256:]
+    keys |= {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["ÿ ÿ"], "tokenizer.ggml.token_type": types}
+    return "gemma3n"
+
+
 def gemma4(keys, tensors):
     layers = ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_gate", "ffn_up", "ffn_down")
     limits = ("input_min", "input_max", "output_min", "output_max")
@@ -57,6 +64,7 @@ def _replace(entries, old, new):
 
 CHANGES = {
     "embeddinggemma": embeddinggemma,
+    "gemma3n": gemma3n,
     "gemma4": gemma4,
     "gemma4-moe": gemma4_moe,
     "qwen3next": qwen3next,

@@ -90,8 +90,9 @@ def test_adapted_model_names_its_own_pre_tokenizer(store, name, expected):
     assert read_header(files.weights).metadata["tokenizer.ggml.pre"] == expected
 
 
-def test_gemma_text_is_not_given_a_leading_space(store):
-    with Direct(Path(layouts.runnable(store.get("gemma3"), store.cache_dir).weights)) as model:
+@pytest.mark.parametrize("name", ["gemma3", "gemma3n", "gemma3n:early"])
+def test_gemma_text_falls_back_on_bytes_and_is_not_given_a_leading_space(store, name):
+    with Direct(Path(layouts.runnable(store.get(name), store.cache_dir).weights)) as model:
         assert model.tokenize("hi") == list(b"hi")
 
 
@@ -118,5 +119,5 @@ def test_server_sees_images_with_the_encoder_inside_ollamas_file(store, tmp_path
         return [choice["logprob"] for choice in reply.json()["logprobs"][0]["top_logprobs"]]
 
     with Server(tmp_path, OLLAMA_MODELS=store.root) as server:
-        for name in ("gemma3", "qwen3vl"):
+        for name in ("gemma3", "qwen3vl", "gemma4"):
             assert answer(server, name, "red") != pytest.approx(answer(server, name, "blue"), abs=0.05)

@@ -40,7 +40,7 @@ def gemma3n(source: Header) -> Rewrite:
     rows = rewrite.tensors["per_layer_token_embd.weight"].shape[1]
     rewrite.tensors["token_embd.weight"] = first_rows(rewrite.tensors["token_embd.weight"].sources[0], rows)
     if source.metadata.get(tokens.MODEL) == "gpt2":  # made from tokenizer.json: it has merges, and no real scores
-        rewrite.keys[tokens.MODEL] = "gemma4"
+        tokens.merge_by_pairs(rewrite)
     tokens.fit_gemma(rewrite)
     tokens.name_endings(rewrite)
     return rewrite
@@ -57,7 +57,7 @@ def gemma4(source: Header) -> Rewrite:
             r"\.ffn_(pre|post)_norm": r".\1_ffw_norm",
         }
     )
-    rewrite.keys[tokens.MODEL] = "gemma4"
+    tokens.merge_by_pairs(rewrite)
     tokens.fit_gemma(rewrite)
     tokens.name_endings(rewrite)
     return rewrite

@@ -9,6 +9,7 @@ from pannier.store.layouts.rewrite import Rewrite
 MODEL, PRE, CHARSMAP = "tokenizer.ggml.model", "tokenizer.ggml.pre", "tokenizer.ggml.precompiled_charsmap"
 
 _TOKENS, _TYPES, _SCORES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.ggml.scores"
+_BOS = "tokenizer.ggml.bos_token_id"
 _CONTROL, _BYTE = 3, 6  # token types
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _LLAMA3_END_OF_TEXT, _LLAMA3_END_OF_TURN = 128001, 128009
@@ -25,6 +26,13 @@ def fit_gemma(rewrite: Rewrite) -> None:
             arrays[_TYPES][index] = _BYTE
     rewrite.keys |= arrays
     rewrite.keys.setdefault("tokenizer.ggml.add_space_prefix", False)
+
+
+def merge_by_pairs(rewrite: Rewrite) -> None:
+    """Gemma's tokenizer by its merges, not its scores. llama.cpp then aborts unless a token opens each text."""
+    rewrite.keys[MODEL] = "gemma4"
+    if _BOS not in rewrite.keys:
+        rewrite.keys[_BOS] = rewrite.source.array(_TOKENS).index("<bos>")
 
 
 def name_endings(rewrite: Rewrite) -> None:
