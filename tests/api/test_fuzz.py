@@ -144,7 +144,7 @@ def names_for(path, server):
 def test_every_route_with_a_body_is_fuzzed():
     with_body = {route.path for route in ROUTES if route.methods & {"POST", "DELETE"}}
 
-    assert with_body == {*BODIES, "/api/blobs/{digest}"}
+    assert with_body == {*BODIES, "/api/blobs/{digest}", "/v1/audio/transcriptions"}  # these two take no JSON
 
 
 def fuzz(examples):

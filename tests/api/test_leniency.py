@@ -83,6 +83,7 @@ def test_empty_values_and_other_spellings_are_read():
         ('"{\\"a\\": 1}"', {"a": 1}),
         ({"a": 1}, {"a": 1}),
         ('{"a": "cu', {"arguments": '{"a": "cu'}),
+        ("12 monkeys", {"arguments": "12 monkeys"}),
         ("[1]", {"arguments": [1]}),
     ],
 )
@@ -136,6 +137,15 @@ def test_offers_and_hints_are_passed_over(kind, fields):
     assert request.input == (Message("user", "hello"),)
 
 
+@pytest.mark.parametrize(
+    ("output", "text"), [({"rows": 2}, '{"rows":2}'), ([{"stdout": "a", "stderr": "b"}], "ab"), ([{"text": "a"}], "a")]
+)
+def test_no_shape_of_a_result_loses_its_text(output, text):
+    item = {"type": "shell_call_output", "call_id": "c", "output": output}
+
+    assert translate(ResponseBody, input=[item]).input[0].content == text
+
+
 def test_choice_among_no_tools_is_no_choice():
     assert translate(OpenAiChat, messages=HELLO, tools=[], tool_choice="required").tool_choice == ToolChoice()
 
@@ -160,7 +170,13 @@ def test_custom_tool_is_a_function_of_one_text_that_tells_its_grammar():
 
 @pytest.mark.parametrize("kind", [OpenAiChat, CompletionBody])
 @pytest.mark.parametrize(
-    "fields", [{"json_schema": SCHEMA}, {"guided_json": json.dumps(SCHEMA)}, {"structured_outputs": {"json": SCHEMA}}]
+    "fields",
+    [
+        {"json_schema": SCHEMA},
+        {"guided_json": json.dumps(SCHEMA)},
+        {"structured_outputs": {"json": SCHEMA}},
+        {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
+    ],
 )
 def test_other_servers_spellings_of_a_schema_are_enforced(kind, fields):
     assert translate(kind, messages=HELLO, prompt="hello", **fields).schema == SCHEMA

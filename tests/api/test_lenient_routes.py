@@ -1,11 +1,17 @@
 """Requests that only a real server can show to be answered."""
 
+import asyncio
 import json
 
 import pytest
 
 from pannier.api import body
 from pannier.api.http import zstd
+from pannier.api.ollama import runners
+from pannier.chat import jobs
+from pannier.chat.request import Request
+from pannier.store.store import Store
+from tests.support import stores, tiny
 
 HELLO = [{"role": "user", "content": "hello"}]
 FORECAST = [{"role": "user", "content": "Forecast"}]
@@ -79,3 +85,27 @@ def test_load_tells_the_context_that_requests_get_and_the_runner(server, agent):
 
     assert (loaded(), loaded(num_ctx=100), loaded(num_ctx=10**6)) == (2048, 100, 2048)
     assert {row["runner"] for row in server.http.get("/api/ps").json()["models"]} <= {"ggml", "llamacpp"}
+
+
+def test_ggufs_sampling_ranks_below_parameters_and_above_defaults(tmp_path):
+    metadata = {"general.sampling.temp": 0.6, "general.sampling.top_p": 0.5}
+    weights = tiny.save(tmp_path / "advising.gguf", "llama", metadata, {})
+    store = Store(tmp_path / "models", tmp_path / "cache")
+    stores.name_new(store, "advising/latest", stores.manifest(store, weights, params='{"top_p": 0.7}'))
+
+    options = asyncio.run(jobs.options(Request("advising", ()), store.get("advising")))
+
+    assert (options.temperature, options.top_p, options.top_k) == (0.6, 0.7, 40)
+
+
+def test_list_names_its_children_and_the_one_that_runs(tmp_path, agent_file):
+    store = Store(tmp_path / "models", tmp_path / "cache")
+    stores.pulled(store, "listed/latest", stores.manifest(store, agent_file))
+
+    model = store.get("listed")
+
+    assert runners.details(model)["runner"] == "llamacpp"
+    assert [(row["runner"], row["selected"]) for row in runners.manifests(model)] == [
+        ("llamacpp", True),
+        ("mlx", False),
+    ]

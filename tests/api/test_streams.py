@@ -240,6 +240,7 @@ def test_large_bodies_share_one_allowance_until_they_end_or_stall(staged, monkey
 
     with socket.create_connection(staged.address, timeout=10) as client:
         client.sendall(b"POST /api/chat HTTP/1.1\r\ncontent-length: 5000\r\n\r\n" + b" " * 2990)
+        status(50)  # a round trip, so that the stalled body is counted before the next large one
         wait_until(lambda: status(2000) == 503, "the allowance to fill")
         assert status(50) == 400
         assert client.recv(1000).startswith(b"HTTP/1.1 408")

@@ -169,6 +169,7 @@ def user(*parts):
         (CompletionBody, {"prompt": [1, 2]}, "prompt"),
         (ResponseBody, {"input": "a", "tool_choice": {"type": "web_search"}}, "web_search"),
         (ResponseBody, {"input": "a", "tools": [{"type": "web_search"}], "tool_choice": "required"}, "runs no tools"),
+        (ResponseBody, {"input": [{"type": "item_reference"}]}, "has no `id`"),
         (ResponseBody, {"input": "a", "conversation": "conv_1"}, "conversation"),
         (ResponseBody, {"input": [{"type": "compaction", "encrypted_content": "gAAAA"}]}, "another server"),
         (OpenAiChat, {"messages": HELLO, "guided_regex": "a+"}, "guided_regex"),

@@ -36,15 +36,15 @@ def parse(body: bytes, kind: type[T]) -> T:
     """
     if not body:
         raise InvalidRequestError("missing request body")
-    value = decode(body.removeprefix(codecs.BOM_UTF8), "the request body")
+    value = decode(body.removeprefix(codecs.BOM_UTF8), "the request body", stray_end=True)
     try:
         return msgspec.convert(_tidy_for(kind)(value), kind, strict=False)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:
         raise InvalidRequestError(mistakes.describe(str(error), inspect.type_info(kind))) from None
 
 
-def decode(text: bytes, what: str) -> Any:
-    """Decode JSON of any shape that came from a client."""
+def decode(text: bytes, what: str, *, stray_end: bool = False) -> Any:
+    """Decode JSON of any shape that came from a client. `stray_end` passes over text after it that has no field."""
     _check_shape(text, what)
     try:
         return msgspec.json.decode(text)
@@ -53,8 +53,8 @@ def decode(text: bytes, what: str) -> Any:
     try:
         return msgspec.json.decode(text)
     except msgspec.DecodeError as error:
-        # A stray brace or quote after the value is harmless, unless it has cut fields off.
-        if (trailing := _TRAILING.search(str(error))) and b":" not in text[(end := int(trailing[1]) - 1) :]:
+        trailing = _TRAILING.search(str(error)) if stray_end else None
+        if trailing and b":" not in text[(end := int(trailing[1]) - 1) :]:
             return msgspec.json.decode(text[:end])
         raise InvalidRequestError(f"{what} is not valid JSON ({error}); check its quotes and brackets") from None
 

@@ -18,9 +18,7 @@ _BOUNDS = {">=": "at least", "<=": "at most"}
 
 
 def describe(complaint: str, kind: inspect.Type) -> str:
-    what, _, place = (
-        complaint.rpartition(" - at ") if complaint.endswith("`") and " - at " in complaint else (complaint, "", "")
-    )
+    what, _, place = complaint.partition(" - at ")
     path = place.rpartition("`$")[2].strip(".`")
     field = f"`{path}`" if path else "the request body"
     if place.startswith("`key`"):

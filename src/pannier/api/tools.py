@@ -88,16 +88,16 @@ class Offer(Struct, frozen=True):
 def offer(offered: Sequence[Offered], choice: Choice, *, parallel: bool = True) -> Offer:
     """Tools that a provider would run, such as web search, are passed over unless the choice forces one."""
     mode, name, allowed = _read_choice(choice)
-    tools, custom, namespaces, strict = [], set(), {}, False
+    tools, custom, namespaces, strict = {}, set(), {}, False
     for namespace, each in _members(offered):
         full_name = qualified(namespace, each.fields.name)
         if allowed is not None and full_name not in allowed and namespace not in allowed:
             continue
         if each.type == "custom":
             custom.add(full_name)
-            tools.append(each.fields.with_text_input(full_name))
+            tools[full_name] = each.fields.with_text_input(full_name)
         else:
-            tools.append(Tool(full_name, each.fields.description, each.fields.parameters))
+            tools[full_name] = Tool(full_name, each.fields.description, each.fields.parameters)
         if namespace:
             namespaces[full_name] = namespace
         strict = strict or each.fields.strict
@@ -107,7 +107,7 @@ def offer(offered: Sequence[Offered], choice: Choice, *, parallel: bool = True) 
             "and this server runs no tools of its own; offer one, or set tool_choice to auto"
         )
     chosen = ToolChoice(mode, name, parallel, strict and mode == "auto") if tools else ToolChoice()
-    return Offer(tuple(tools), chosen, frozenset(custom), namespaces)
+    return Offer(tuple(tools.values()), chosen, frozenset(custom), namespaces)
 
 
 def _members(offered: Sequence[Offered]) -> Iterator[tuple[str, Definition]]:

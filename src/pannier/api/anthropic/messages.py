@@ -17,7 +17,7 @@ from pannier.errors import InvalidRequestError
 
 
 class _Text(Struct):
-    text: str = ""
+    text: str
 
 
 class _Source(Struct):
@@ -27,7 +27,7 @@ class _Source(Struct):
 
 
 class _Piece(Struct):
-    type: str = "text"
+    type: str
     text: str = ""
     source: _Source | str = ""  # a search result's is its address
     title: str = ""

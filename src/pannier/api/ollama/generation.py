@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pannier.api import fields, tools
-from pannier.api.answers import Events, ask, whole
+from pannier.api.answers import Events, ask, thinking_if_able, whole
 from pannier.api.body import decode
 from pannier.api.http import Stream, backend, exchange, json_reply, line, read
 from pannier.chat.request import Completion, Delta, Done, Message, Request, ToolCall
@@ -207,6 +207,8 @@ async def chat(http: HttpRequest) -> Response:
 
 
 async def _reply(http: HttpRequest, request: Request, *, stream: bool) -> Response:
+    if fields.thinking_in(request.template_variables):  # a hint, unlike `think`
+        request = await thinking_if_able(http, request)
     writer = _Writer(request.model, chat=not isinstance(request.input, Completion))
     if stream and not request.render_only:
         return Stream(writer.lines(ask(http, request)))

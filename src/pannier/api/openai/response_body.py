@@ -47,8 +47,7 @@ class ResponseBody(shared.Sampled):
         return self.input
 
     def offer(self, items: Sequence[Item]) -> tools.Offer:
-        later = {each.fields.name: each for item in items for each in item.offered}
-        offered = [*(each for each in self.offered if each.fields.name not in later), *later.values()]
+        offered = [*self.offered, *(each for item in items for each in item.added_tools)]
         return tools.offer(offered, self.tool_choice, parallel=self.parallel_tool_calls)
 
     def request(self, items: Sequence[Item] | None = None) -> Request:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from pannier.api import fields, tools
+from pannier.api.body import encode
 from pannier.api.openai import shared
 from pannier.chat.request import Message, ToolCall
 from pannier.errors import InvalidRequestError
@@ -22,6 +23,14 @@ class Summary(Struct):
     summary: str
 
 
+class _Output(shared.ContentPart):
+    stdout: str | None = None  # of a shell
+    stderr: str = ""
+
+    def part(self) -> fields.Part:
+        return super().part() if self.stdout is None else self.stdout + self.stderr
+
+
 class Item(Struct, omit_defaults=True):
     type: str = ""
     id: str = ""
@@ -34,17 +43,24 @@ class Item(Struct, omit_defaults=True):
     input: str = ""  # of a custom tool
     action: Any = None  # of a shell
     operation: Any = None  # of a patch
-    output: shared.Content | shared.ContentPart = ""
+    output: str | list[_Output] | dict[str, Any] = ""
     summary: list[shared.ContentPart] = []
     encrypted_content: str = ""
-    offered: list[tools.Offered] = msgspec.field(default_factory=list, name="tools")  # that join in mid-conversation
+    offered: list[tools.Offered] = msgspec.field(default_factory=list, name="tools")
 
     @property
     def is_reference(self) -> bool:
-        return self.type == "item_reference" or bool(self.id and not (self.type or self.role or self.content))
+        return bool(self.id) and (self.type == "item_reference" or not (self.type or self.role or self.content))
+
+    @property
+    def added_tools(self) -> list[tools.Offered]:
+        """Those that join in mid-conversation."""
+        return self.offered if self.type in ("additional_tools", "tool_search_output") else []
 
     def message(self) -> Message | None:
         """None for what only records a provider's own work, such as a web search."""
+        if self.type == "item_reference":
+            raise InvalidRequestError("an item_reference has no `id`; add it, or send the item itself")
         if self.type == "reasoning":
             readable = fields.message("assistant", shared.parts(self.content or self.summary)).content
             sealed = self.encrypted_content.startswith(_SEALED)
@@ -54,8 +70,8 @@ class Item(Struct, omit_defaults=True):
         if self.type == "function_call" or (self.call_id and self.type.endswith("_call")):
             return Message("assistant", tool_calls=(self._call(),))
         if self.type == "function_call_output" or (self.call_id and self.type.endswith("_output")):
-            output = [self.output] if isinstance(self.output, shared.ContentPart) else self.output
-            found = [each.fields.name for each in self.offered]
+            output = encode(self.output).decode() if isinstance(self.output, dict) else self.output
+            found = [each.fields.name for each in self.added_tools]
             return fields.message("tool", shared.parts(output or ", ".join(found)), tool_call_id=self.call_id)
         if self.type in ("", "message") or self.content:
             return fields.message(fields.role(self.role), shared.parts(self.content))

@@ -1,5 +1,6 @@
 """Fields that OpenAI's three routes of generation have in common."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -50,15 +51,10 @@ class Sampled(Struct):
             **{name: getattr(self, name) for name in ("grammar", "guided_grammar", "guided_regex", "guided_choice")},
             structured_outputs=any(outputs.get(name) for name in ("grammar", "regex", "choice", "structural_tag")),
         )
-        given = next(
-            (each for each in (self.json_schema, self.guided_json, outputs.get("json")) if each or each == {}), None
-        )
-        if given is None:
-            return fields.ANY_OBJECT if outputs.get("json_object") else format.constraint()
-        schema = body.decode(given.encode(), "the schema") if isinstance(given, str) else given
-        if not isinstance(schema, dict):
-            raise InvalidRequestError("the schema is not a JSON object; give a JSON Schema")
-        return schema
+        for given in (self.json_schema, self.guided_json, outputs.get("json")):
+            if given not in (None, ""):
+                return _as_schema(given)
+        return fields.ANY_OBJECT if outputs.get("json_object") else format.constraint()
 
     def _request(self, input: Completion | tuple[Message, ...], max_tokens: int | None, **rest: Any) -> Request:
         fields.refuse("moderate the text in your own program", moderation=self.moderation)
@@ -72,7 +68,7 @@ class Sampled(Struct):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             seed=self.seed,
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            stop=[self.stop] if self.stop and isinstance(self.stop, str) else self.stop,
             num_predict=max_tokens,
         )
         keep_alive_s, bias = fields.keep_alive_s(self.keep_alive), fields.logit_bias(self.logit_bias)
@@ -87,23 +83,28 @@ class Sampled(Struct):
         )
 
 
-class _Schema(Struct):
-    schema: dict[str, Any] | None = None
-
-
 class Format(Struct):
     """Chat nests the schema, responses do not."""
 
     type: Literal["text", "json_object", "json_schema", "json", ""] = "text"
     name: str = "response"
-    json_schema: _Schema | None = None
+    json_schema: dict[str, Any] = {}
     schema: dict[str, Any] | None = None
 
     def constraint(self) -> dict[str, Any] | None:
         if self.type in ("text", ""):
             return None
-        schema = self.json_schema.schema if self.json_schema else self.schema
-        return fields.ANY_OBJECT if schema is None else schema
+        if self.json_schema.keys() - {"name", "description", "strict", "schema"} and "schema" not in self.json_schema:
+            return self.json_schema  # the schema itself, with no wrapper
+        schema = self.json_schema.get("schema", self.schema)
+        return fields.ANY_OBJECT if schema is None else _as_schema(schema)
+
+
+def _as_schema(given: Any) -> dict[str, Any]:
+    schema = body.decode(given.encode(), "the schema") if isinstance(given, str) else given
+    if not isinstance(schema, dict):
+        raise InvalidRequestError("the schema is not a JSON object; give a JSON Schema")
+    return schema
 
 
 class Reasoning(Struct):
@@ -119,7 +120,7 @@ class _InputAudio(Struct):
 
 
 class ContentPart(Struct):
-    type: str = "text"
+    type: str = ""
     text: str = ""
     refusal: str = ""
     image_url: str | _Url | None = None
@@ -128,7 +129,9 @@ class ContentPart(Struct):
     def part(self) -> fields.Part:
         if self.type in ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"):
             return self.text or self.refusal
-        if self.type in ("image_url", "input_image") and self.image_url is not None:
+        if not self.type and self.text:
+            return self.text
+        if self.type in ("image_url", "input_image", "") and self.image_url is not None:
             return fields.media(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
         if self.type == "input_audio" and self.input_audio:
             return fields.media(self.input_audio.data)
@@ -141,5 +144,5 @@ class ContentPart(Struct):
 Content = str | list[ContentPart]
 
 
-def parts(content: Content) -> list[fields.Part]:
+def parts(content: str | Sequence[ContentPart]) -> list[fields.Part]:
     return [content] if isinstance(content, str) else [each.part() for each in content]
