@@ -13,6 +13,9 @@ from tests.support import tiny
 from tests.support.conversations import QUESTION, WEATHER
 
 QWEN = builtin("qwen3-vl", "thinks").text
+UNREACHED_TOOLS = (
+    "{% if documents %}" + QWEN + "{% endif %}{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+)
 GO = "{{ range .Messages }}{{ .Content }}{{ end }}"
 GO_TOOLS = (
     '{{ .Tools }}{{ range .Messages }}{{ if eq .Role "tool" }}{{ end }}{{ if .ToolCalls }}<call>{{ end }}{{ end }}'
@@ -42,6 +45,8 @@ def accept(model, *messages, **fields):
         (QWEN, {"template": GO}, None, QWEN),
         (QWEN, {"template": GO}, True, GO),
         (QWEN, {"template": GO, "parser": "qwen3"}, None, GO),
+        (UNREACHED_TOOLS, {"template": GO_TOOLS}, None, GO_TOOLS),
+        (QWEN, {"template": GO_TOOLS}, None, QWEN),
         (builtin("qwen3-coder").text, {"template": GO_TOOLS}, None, GO_TOOLS),
         (tiny.CHATML, {"template": GO, "renderer": "cogito"}, None, tiny.CHATML),
         (None, {"template": GO, "renderer": "qwen3.5"}, None, builtin("qwen3.5").text),
@@ -70,9 +75,9 @@ def test_capabilities_follow_the_template_in_use(create, fields, expected):
 
 
 def test_unknown_renderer_is_refused_but_for_raw_prompts(create):
-    model = create(renderer="cogito", template=GO)
+    model = create(renderer="brand-new", template=GO)
 
-    with pytest.raises(InvalidRequestError, match=r'renderer "cogito".*raw prompts'):
+    with pytest.raises(InvalidRequestError, match=r'renderer "brand-new".*raw prompts'):
         accept(model)
     assert intake.accept(Request("m", Completion("Hi", raw=True)), model, None).source is None
 

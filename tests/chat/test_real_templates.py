@@ -44,18 +44,24 @@ def test_template_shows_a_whole_tool_round_trip(name):
 
 
 SECOND_CALL = replace(CALL, arguments={"city": "Oslo", "exact": True, "near": {"b": "x", "a": 1.5}}, id="call_2")
+SECOND_RESULT = replace(RESULT, tool_call_id=SECOND_CALL.id)
 CHATS = [
     (QUESTION,),
     (SYSTEM, QUESTION, ANSWER, THANKS),
     (QUESTION, CALLING, RESULT),
-    (QUESTION, replace(CALLING, tool_calls=(CALL, SECOND_CALL)), RESULT, RESULT, CALLING, RESULT),
+    (QUESTION, replace(CALLING, tool_calls=(CALL, SECOND_CALL)), RESULT, SECOND_RESULT, CALLING, RESULT),
     ROUND_TRIP,
 ]
 
 
 @pytest.mark.parametrize(
     ("ours", "switch", "theirs"),
-    [("qwen3.5", "", "Qwen3.5-4B"), ("qwen3-coder", "", "Qwen3-Coder"), ("gemma4", "large", "google-gemma-4-31B-it")],
+    [
+        ("qwen3.5", "", "Qwen3.5-4B"),
+        ("qwen3-coder", "", "Qwen3-Coder"),
+        ("gemma4", "large", "google-gemma-4-31B-it"),
+        ("nemotron", "", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
+    ],
 )
 def test_our_template_writes_what_the_models_own_does(ours, switch, theirs):
     ours, theirs = JinjaTemplate(choosing.builtin(ours, switch).text, "<bos>", "<eos>"), real(theirs)

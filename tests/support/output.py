@@ -69,6 +69,11 @@ CALLS = {
     "apriel": f"<tool_calls>[{_ENVELOPE}]</tool_calls>",
     "cohere": f'<|START_ACTION|>[{{"tool_name": "weather", "parameters": {_JSON}}}]<|END_ACTION|>',
     "lfm2": '<|tool_call_start|>[weather(city="Oslo", days=3)]<|tool_call_end|>',
+    "muse": ' to=weather<|message|><atem:function_calls>\n<atem:invoke name="weather">\n'
+    '<atem:parameter name="city">Oslo</atem:parameter>\n<atem:parameter name="days">3</atem:parameter>\n'
+    "</atem:invoke>\n</atem:function_calls>",
+    "functiongemma": "<start_function_call>call:weather{city:<escape>Oslo<escape>,days:3}<end_function_call>",
+    "olmo3": '<function_calls>weather(city="Oslo", days=3)</function_calls>',
     "smollm2": f"<tool_call>[{_ENVELOPE}]</tool_call>",
     "hermes": f"<tool_call>\n{_ENVELOPE}\n</tool_call>",
     "functionary": f"<function=weather>{_JSON}</function>",

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from pannier.chat import conversation, media
 from pannier.chat.capabilities import Abilities, abilities
-from pannier.chat.output.families import PARSERS
 from pannier.chat.output.formats import PLAIN, Format
+from pannier.chat.output.parser_names import PARSERS
 from pannier.chat.request import Completion, Message, Request, ThinkLevel
 from pannier.chat.templates import choosing
 from pannier.chat.templates.choosing import Source

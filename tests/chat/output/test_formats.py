@@ -1,8 +1,9 @@
 import pytest
 
-from pannier.chat.output.families import FAMILIES, PARSERS
+from pannier.chat.output.families import FAMILIES
 from pannier.chat.output.formats import PLAIN, choose
 from pannier.chat.output.grammar import constrain
+from pannier.chat.output.parser_names import PARSERS
 from pannier.chat.request import ToolChoice
 from tests.support.output import CALL, CALLS, WEATHER, Parsed, accepts, parse
 
@@ -13,6 +14,7 @@ ENVELOPE = f'{{"name": "{NAME}", "arguments": {VALUES}}}'
 WRITTEN = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 TURN_MARKERS = {
     "harmony": "<|start|>",
+    "olmo3": "<functions>",
     "llama-3": "<|start_header_id|>ipython",
     "llama-4": "<|header_start|>ipython",
 }

@@ -40,6 +40,7 @@ TOOLS = (
 SCHEMAS = {tool.name: tool.parameters for tool in TOOLS}
 EXITS = (
     *('"', "}", "]", '<|"|>', "</parameter>", "\n</parameter>", "</arg_value>", "<|close|>argument<|sep|>"),
+    *("<escape>", "</atem:parameter>"),
     *("</｜DSML｜parameter>", "</｜DSML｜ parameter>", "<tool_call>", "<|end|>", "=", ">", "<", ":"),
 )
 HERMES = family_format("hermes")

@@ -36,6 +36,9 @@ def read_calls(stream: Stream, syntax: Calls, tools: Tools) -> Reader[list[ToolC
                 calls.append(ToolCall(name, (yield from _read_tagged(stream, part, tools[name]))))
             case Envelope():
                 calls += yield from _read_envelopes(stream, part, tools)
+            case PythonList(bracketed=False):
+                while not calls or not (yield from stream.measure("<")):
+                    calls.append((yield from _read_python_call(stream, tools)))
             case PythonList():
                 yield from stream.expect("[")
                 calls += yield from read_items(stream, lambda: _read_python_call(stream, tools), "]")

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pannier.chat.output.syntax import Calls, Envelope, Filler, Maybe, Name, Object, PythonList, Tagged, Thinking
 
 THINK = Thinking("<think>", "</think>")
-_COHERE_THINKING = Thinking("<|START_THINKING|>", "<|END_THINKING|>")
-_GEMMA_THINKING = Thinking("<|channel>thought\n", "<channel|>")
+COHERE_THINKING = Thinking("<|START_THINKING|>", "<|END_THINKING|>")
+GEMMA_THINKING = Thinking("<|channel>thought\n", "<channel|>")
 
 # For a family without thinking of its own, the first pair that the template mentions.
 THINKING = (
     Thinking("[THINK]", "[/THINK]"),
     Thinking("<seed:think>", "</seed:think>"),
-    _COHERE_THINKING,
-    _GEMMA_THINKING,
+    COHERE_THINKING,
+    GEMMA_THINKING,
     THINK,
 )
 
@@ -130,13 +130,44 @@ _MINIMAX = Calls(
     after="</minimax:tool_call>",
 )
 
+_MUSE = Family(
+    ("<atem:invoke",),
+    Calls(
+        (
+            '<atem:invoke name="',
+            Name(),
+            '">\n',
+            Tagged('<atem:parameter name="', '">', "", "</atem:parameter>", "</atem:invoke>", gap="\n"),
+        ),
+        before="<atem:function_calls>",
+        after="</atem:function_calls>",
+        parallel=False,
+        address=" to={}<|message|>",
+    ),
+    Thinking(
+        " to=self<|message|>",
+        "<|eom|>",
+        then="<|start|>assistant",
+        over="to=self<|message|><|eom|><|start|>assistant",
+        recurs=True,
+    ),
+    framing=("<|start|>assistant", " to=user<|message|>", "to=user<|message|>", "<|message|>", "<|eom|>"),
+    answer_open=" to=user<|message|>",
+)
+
 # The first row whose signs are all in the template wins.
 FAMILIES = {
+    "muse": _MUSE,
     "harmony": _HARMONY,
     "kimi-k3": _KIMI_K3,
     "kimi-k2": Family(("<|tool_call_argument_begin|>",), _KIMI_K2),
     "gemma4": Family(
         ("<|tool_call>",), Calls(("<|tool_call>", "call:", Name(), Object('<|"|>'), Maybe("<tool_call|>")))
+    ),
+    "functiongemma": Family(
+        ("<start_function_call>",),
+        Calls(("<start_function_call>", "call:", Name(), Object("<escape>"), Maybe("<end_function_call>"))),
+        framing=("<start_function_response>",),
     ),
     "deepseek-v3.2": Family(("｜DSML｜", "function_calls>"), _dsml("function_calls")),
     "deepseek-v4.1": Family(("｜DSML｜", " calls>"), _dsml("calls", space=" ")),
@@ -165,6 +196,10 @@ FAMILIES = {
         framing=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
     ),
     "lfm2": Family(("<|tool_call_start|>",), Calls(("<|tool_call_start|>", PythonList(), Maybe("<|tool_call_end|>")))),
+    "olmo3": Family(
+        ("<function_calls>", "<functions>"),
+        Calls(("<function_calls>", PythonList(bracketed=False), "</function_calls>")),
+    ),
     "smollm2": Family(("<tool_call>[", "]</tool_call>"), _json_list("<tool_call>", "</tool_call>")),
     "hermes": Family(("<tool_call>", '"arguments'), Calls(("<tool_call>\n", Envelope(), Maybe("\n</tool_call>")))),
     "functionary": Family(("<function=",), Calls(("<function=", Name(), ">", Object(), Maybe("</function>")))),
@@ -176,30 +211,4 @@ FAMILIES = {
         ("<|start_header_id|>", "ipython", '"parameters'),
         Calls((Maybe("<|python_tag|>", forced=False), Envelope(arguments_key="parameters")), parallel=False),
     ),
-}
-
-# The names that a Modelfile's PARSER may give: a family, and how it thinks if it does.
-PARSERS: dict[str, tuple[str | None, Thinking | None]] = {
-    "passthrough": (None, None),
-    "harmony": ("harmony", None),
-    "qwen3": ("hermes", None),
-    "qwen3-thinking": ("hermes", THINK),
-    "qwen3-vl-instruct": ("hermes", None),
-    "qwen3-vl-thinking": ("hermes", THINK),
-    "qwen3-coder": ("qwen-xml", None),
-    "qwen3.5": ("qwen-xml", THINK),
-    "ornith": ("qwen-xml", THINK),
-    "nemotron-3-nano": ("qwen-xml", THINK),
-    "nemotron-3.5-nano": ("qwen-xml", THINK),
-    "gemma4": ("gemma4", _GEMMA_THINKING),
-    "gemma4-no-thinking": ("gemma4", None),
-    "deepseek3": ("deepseek-v3.1", THINK),
-    "cogito": ("deepseek-v3", THINK),
-    "glm-4.7": ("glm-4.7", THINK),
-    "glm-ocr": ("glm-4.7", None),
-    "ministral": ("mistral", None),
-    "lfm2": ("lfm2", None),
-    "lfm2-thinking": ("lfm2", THINK),
-    "cohere": ("cohere", _COHERE_THINKING),
-    "olmo3-think": (None, THINK),
 }

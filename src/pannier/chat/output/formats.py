@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 from pannier.chat.output import go as go_templates
-from pannier.chat.output.families import FAMILIES, PARSERS, THINKING, Family
+from pannier.chat.output.families import FAMILIES, THINKING, Family
+from pannier.chat.output.parser_names import PARSERS
 from pannier.chat.output.syntax import Calls, Envelope, Format, Thinking
 
 __all__ = ["PLAIN", "Format", "choose"]

@@ -18,7 +18,8 @@ class Parser:
     def __init__(self, format: Format, tools: Sequence[Tool] = (), prompt: str = "", structured: bool = False) -> None:
         self._tags = format.thinking
         self._syntax = format.calls if tools else None
-        self._framing = format.framing
+        address = self._syntax.address.strip() if self._syntax else ""
+        self._framing = format.framing + tuple(address.format(tool.name) for tool in tools if address)
         self._structured = structured
         self._tools = {tool.name: tool.parameters for tool in sorted(tools, key=lambda tool: -len(tool.name))}
         self._triggers = self._syntax.triggers if self._syntax else ()

@@ -59,6 +59,8 @@ class Rules:
     def calls(self, syntax: Calls, tools: Mapping[str, Schema], parallel: bool) -> str:
         """One call, or with `parallel` one or more."""
         before = f"{literal(syntax.before)} {SPACE}" if syntax.before else ""
+        if syntax.address:
+            before = f"{self.rule(*(literal(syntax.address.format(name)) for name in tools))} {before}"
         return f"{before} {self.calls_from(syntax.parts, syntax, tools, parallel)}"
 
     def calls_from(self, rest: Sequence[Part], syntax: Calls, tools: Mapping[str, Schema], parallel: bool) -> str:
@@ -96,6 +98,8 @@ class Rules:
                 return _fixed(part)
         if not _is_list(part):
             return call
+        if isinstance(part, PythonList) and not part.bracketed:
+            return rf'{call} ("\n" {call})*' if parallel else call
         more = f'("," {SPACE} {call})*' if parallel else ""
         return f'"[" {SPACE} {call} {more} {SPACE} "]"'
 

@@ -63,6 +63,8 @@ class Envelope:
 class PythonList:
     """Whole calls as `[name(key=value), ...]`."""
 
+    bracketed: bool = True  # false: one call a line, with nothing around them
+
 
 Part = str | Maybe | Filler | Name | Object | Tagged | Envelope | PythonList
 
@@ -75,6 +77,7 @@ class Calls:
     before: str = ""  # the first call
     after: str = ""  # the last call
     parallel: bool = True  # false: the model's turn ends with its first call
+    address: str = ""  # may come before the calls, with a tool's name in place of "{}"
 
     @property
     def anchor(self) -> int:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import resources
 from typing import TYPE_CHECKING
 
@@ -20,14 +20,29 @@ if TYPE_CHECKING:
 
 MAX_TEMPLATE_CHARS = 200_000
 
-# By Ollama's name for a renderer: our template, a switch to set in it, and the parser that goes with it.
+# By Ollama's name for a renderer: our template, the switches to set in it, and the parser that goes with it.
 RENDERERS = {
     "qwen3.5": ("qwen3.5", "", "qwen3.5"),
+    "qwen3.8": ("qwen3.5", "keeps_thinking has_levels", "qwen3.5"),
+    "ornith": ("qwen3.5", "keeps_thinking", "ornith"),
     "qwen3-coder": ("qwen3-coder", "", "qwen3-coder"),
     "qwen3-vl-instruct": ("qwen3-vl", "", "qwen3-vl-instruct"),
     "qwen3-vl-thinking": ("qwen3-vl", "thinks", "qwen3-vl-thinking"),
     "gemma4-small": ("gemma4", "", "gemma4"),
     "gemma4-large": ("gemma4", "large", "gemma4"),
+    "functiongemma": ("functiongemma", "", "functiongemma"),
+    "glm-4.7": ("glm", "", "glm-4.7"),
+    "glm-ocr": ("glm", "ocr", "glm-ocr"),
+    "nemotron-3-nano": ("nemotron", "", "nemotron-3-nano"),
+    "nemotron-3.5-nano": ("nemotron", "v35", "nemotron-3.5-nano"),
+    "olmo3": ("olmo3", "", "olmo3"),
+    "olmo3.1": ("olmo3", "named", "olmo3"),
+    "olmo3-think": ("olmo3", "thinks named", "olmo3-think"),
+    "olmo3-32b-think": ("olmo3", "thinks", "olmo3-think"),
+    "lfm2": ("lfm2", "", "lfm2"),
+    "lfm2-thinking": ("lfm2", "thinks", "lfm2-thinking"),
+    "deepseek3.1": ("deepseek3.1", "", "deepseek3"),
+    "cogito": ("cogito", "", "cogito"),
 }
 
 _JINJA_SIGN = re.compile(r"\{%[-+]?\s*(for|if|set|macro)\b|\{\{[-+]?\s*(messages|bos_token)\b")
@@ -86,9 +101,9 @@ def written_source(text: str, parser: str = "") -> Source:
 
 
 @lru_cache(maxsize=32)
-def builtin(name: str, switch: str = "", parser: str = "") -> Source:
+def builtin(name: str, switches: str = "", parser: str = "") -> Source:
     text = resources.files(__package__).joinpath("builtin", f"{name}.jinja").read_text("utf-8")
-    return jinja_source(f"{{% set {switch} = true %}}{text}" if switch else text, parser)
+    return jinja_source("".join(f"{{% set {switch} = true %}}" for switch in switches.split()) + text, parser)
 
 
 def with_trained_tools(jinja_text: str, embedding_length: object) -> str:
@@ -136,8 +151,8 @@ def _for_renderer(model: StoredModel) -> Source | None:
         renderer = "gemma4-large" if _is_large_gemma(model.name.lower(), model.config.model_type) else "gemma4-small"
     if renderer not in RENDERERS:
         return None
-    name, switch, parser = RENDERERS[renderer]
-    return builtin(name, switch, model.config.parser or parser)
+    name, switches, parser = RENDERERS[renderer]
+    return builtin(name, switches, model.config.parser or parser)
 
 
 def _is_large_gemma(name: str, parameter_count: str) -> bool:
@@ -153,5 +168,13 @@ def _jinja_is_better(go: Source, other: Source) -> bool:
     jinja_trip = calls and bool(_JINJA_TOOL_RESULTS.search(other.text))
     of_go, of_jinja = abilities(go), abilities(other)
     if len(of_jinja) > len(of_go):
-        return jinja_trip or not go_trip
+        return not go_trip or (jinja_trip and _takes_results(other))
     return of_jinja == of_go and "tools" in of_go and jinja_trip and not go_trip
+
+
+def _takes_results(source: Source) -> bool:
+    """Command R7B's template has a place for them, but only in a branch that a chat never reaches."""
+    try:
+        return budget.call(partial(jinja_template, source.text, "", "")).takes_results
+    except InvalidRequestError:
+        return False

@@ -29,6 +29,7 @@ class JinjaTemplate:
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self.source, self.levels = source, levels.Levels()
         self._quirks = quirks.learn(self._render)
+        self.takes_results = Quirk.NO_RESULTS not in self._quirks
         if any(name in source for name in _LEVEL_VARIABLES):
             self.levels = levels.learn(source, self._at_level)
         self._image_text = quirks.image_text(self._render, self._quirks)
