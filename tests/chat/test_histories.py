@@ -67,9 +67,16 @@ def test_system_message_alone_reaches_a_template_that_shows_it_only_with_a_quest
     assert render(source, SYSTEM).text == SYSTEM.content
 
 
-@pytest.mark.parametrize("source", [EACH % "{{ m.content }}\n", GO_EACH % "{{ .Content }}\n"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        EACH % "{{ m.content }}\n" + "Polite?",
+        EACH % "{{ m.content }}\n" + "{{ 'Polite?' if add_generation_prompt }}",
+        GO_EACH % "{{ .Content }}\n" + "Polite?",
+    ],
+)
 def test_question_that_a_template_asks_about_the_last_answer_is_kept(source):
-    rendered = render(source + "Polite?", QUESTION, ANSWER)
+    rendered = render(source, QUESTION, ANSWER)
 
     assert (rendered.text, rendered.continuing) == ("Rain in Tromsø?\nIt is mild.\nPolite?", False)
 
@@ -81,6 +88,8 @@ def test_question_that_a_template_asks_about_the_last_answer_is_kept(source):
         (GO_EACH % '{{ if eq .Role "user" }}{{ .Content }}{{ end }}', "Pears\n\nThanks a lot"),
         (GO_EACH % '{{ if eq .Role "source" }}!{{ else }}{{ .Content }}{{ end }}', "!Thanks a lot"),
         ("[{{ .Prompt }}]", "[Pears][Thanks a lot]"),
+        (EACH % "{{ '!' if m['role'] in ['note', 'source'] else m.content }}", "!Thanks a lot"),
+        (EACH % "{{ m.content if m.role == 'user' }}{{ m['source'] }}", "PearsThanks a lot"),
         (EACH % SHOWN, "[source Pears][user Thanks a lot]"),
         (EACH % "{{ m.content if m.role == 'user' else raise_exception('who') }}", "PearsThanks a lot"),
     ],

@@ -60,6 +60,9 @@ CHATS = [
         ("qwen3.5", "", "Qwen3.5-4B"),
         ("qwen3-coder", "", "Qwen3-Coder"),
         ("gemma4", "large", "google-gemma-4-31B-it"),
+        ("glimmer", "", "muse-glimmer"),
+        ("laguna", "", "poolside-Laguna-XS.2"),
+        ("laguna", "compact", "poolside-Laguna-S-2.1"),
         ("nemotron", "", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
     ],
 )

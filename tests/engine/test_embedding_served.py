@@ -64,6 +64,7 @@ def test_relevance_is_the_cross_encoders_probability(server):
     results = server.http.post("/v1/rerank", json=request).json()["results"]
 
     order, scores = [each["index"] for each in results], np.array([each["relevance_score"] for each in results])
+    assert server.http.post("/api/show", json={"model": request["model"]}).json()["capabilities"] == ["rerank"]
     assert order == np.argsort(-recorded("reranker")).tolist()
     assert np.log(scores / (1 - scores)) == pytest.approx(recorded("reranker")[order], abs=0.03)
 

@@ -18,7 +18,7 @@ from pannier.errors import InvalidRequestError
 
 _UNKNOWN = f"\u2603{secrets.token_hex(8)}"  # text that no conversation holds, and that starts as few texts do
 _MARKUP = re.compile(r"[<>\[\]]|^\W*(assistant|model|user|human|response|bot|ai)\W*$", re.IGNORECASE)
-_QUOTED_WORD = re.compile(r"""["']([\w-]+)(?=["'])""")
+_COMPARED_ROLES = re.compile(r"""[Rr]ole["'\]]* *(?:\| *lower *)?(?:==|in)? *[\[(]?((?: *["'][\w-]+["'],?)+)""")
 
 
 class Rendered(Struct, frozen=True):
@@ -55,9 +55,12 @@ def _render(template: Template, conversation: Conversation, with_marks: bool, ma
 def _left_open(template: Template, conversation: Conversation) -> str | None:
     """The text to the end of the last message, unless the template has more to say: a guard model asks about it."""
     *earlier, last = conversation.messages
-    messages = (*earlier, replace(last, content=last.content + _UNKNOWN))
-    text, found, rest = template.render(replace(conversation, messages=messages), open_answer=False).partition(_UNKNOWN)
-    return text if found and all(map(_is_markup, rest.split())) else None
+    tagged = replace(conversation, messages=(*earlier, replace(last, content=last.content + _UNKNOWN)))
+    text, found, rest = template.render(tagged, open_answer=False).partition(_UNKNOWN)
+    if not found or not all(map(_is_markup, rest.split())):
+        return None
+    # Some ordinary templates open an answer with words, but none with a question.
+    return None if "?" in template.render(tagged).partition(_UNKNOWN)[2] else text
 
 
 def _is_markup(word: str) -> bool:
@@ -71,11 +74,15 @@ def _with_read_roles(template: Template, conversation: Conversation) -> Conversa
     if roles == {"system"}:
         unread = _unshown(template, conversation, ["system"])
         return replace(conversation, messages=histories.late_system_as_user(messages, 0)) if unread else conversation
-    # A role that the template names may be an instruction to it, whose text is not meant to be shown.
+    # A role that the template looks for may be an instruction to it, whose text is not meant to be shown.
     others = roles - set(histories.ROLES)
-    own = list(others and others - set(_QUOTED_WORD.findall(template.source)))
+    own = list(others - _compared_roles(template.source)) if others else []
     unread = _unshown(template, conversation, own) if own else set()
     return replace(conversation, messages=histories.with_common_roles(messages, unread)) if unread else conversation
+
+
+def _compared_roles(source: str) -> set[str]:
+    return set(re.findall(r"[\w-]+", " ".join(_COMPARED_ROLES.findall(source))))
 
 
 def _unshown(template: Template, conversation: Conversation, roles: Sequence[str]) -> set[str]:

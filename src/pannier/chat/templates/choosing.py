@@ -42,6 +42,10 @@ RENDERERS = {
     "lfm2": ("lfm2", "", "lfm2"),
     "lfm2-thinking": ("lfm2", "thinks", "lfm2-thinking"),
     "deepseek3.1": ("deepseek3.1", "", "deepseek3"),
+    "cohere": ("cohere", "", "cohere"),
+    "glimmer": ("glimmer", "", "glimmer"),
+    "laguna": ("laguna", "", "laguna"),
+    "poolside-v1": ("laguna", "compact", "poolside-v1"),
     "cogito": ("cogito", "", "cogito"),
 }
 

@@ -23,8 +23,6 @@ from pannier.chat.templates.levels import COMMON, Levels
 from pannier.errors import InvalidRequestError
 
 _BLOCK_EDGE = re.compile(rb"\{\{-?\s*(?:(?:if|range|with|block|define)\b|(end)\b)")
-
-
 _LATE_SYSTEM = Conversation(
     (Message("user", "a"), Message("assistant", "b"), Message("system", "sample_late"), Message("user", "c"))
 )
