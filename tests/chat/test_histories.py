@@ -87,6 +87,7 @@ def test_question_that_a_template_asks_about_the_last_answer_is_kept(source):
         (GO_EACH % "[{{ .Role }} {{ .Content }}]", "[source Pears][user Thanks a lot]"),
         (GO_EACH % '{{ if eq .Role "user" }}{{ .Content }}{{ end }}', "Pears\n\nThanks a lot"),
         (GO_EACH % '{{ if eq .Role "source" }}!{{ else }}{{ .Content }}{{ end }}', "!Thanks a lot"),
+        (GO_EACH % '{{ if eq (slice .Role 0 4) "sour" "source" }}!{{ else }}{{ .Content }}{{ end }}', "!Thanks a lot"),
         ("[{{ .Prompt }}]", "[Pears][Thanks a lot]"),
         (EACH % "{{ '!' if m['role'] in ['note', 'source'] else m.content }}", "!Thanks a lot"),
         (EACH % "{{ m.content if m.role == 'user' }}{{ m['source'] }}", "PearsThanks a lot"),

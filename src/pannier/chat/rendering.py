@@ -18,7 +18,9 @@ from pannier.errors import InvalidRequestError
 
 _UNKNOWN = f"\u2603{secrets.token_hex(8)}"  # text that no conversation holds, and that starts as few texts do
 _MARKUP = re.compile(r"[<>\[\]]|^\W*(assistant|model|user|human|response|bot|ai)\W*$", re.IGNORECASE)
-_COMPARED_ROLES = re.compile(r"""[Rr]ole["'\]]* *(?:\| *lower *)?(?:==|in)? *[\[(]?((?: *["'][\w-]+["'],?)+)""")
+_COMPARED_ROLES = re.compile(
+    r"""[Rr]ole["'\]\[\d: )]{0,12}(?:\| *lower *)?(?:==|in)? *[\[(]?((?: *["'][\w-]+["'],?)+)"""
+)
 
 
 class Rendered(Struct, frozen=True):
