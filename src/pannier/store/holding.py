@@ -33,7 +33,7 @@ def hold(model: StoredModel, blobs: Blobs, cache_dir: Path) -> Held:
         cleanup.callback(_forget_if_removed, model.weights, cache_dir)
         with model.reading("its weights"):
             linked = model.moved(_Links(blobs.staging, cleanup).add)
-        files = layouts.runnable(linked, cache_dir, _Links(layouts.held_folder(cache_dir), cleanup).add)
+        files = layouts.runnable(model, cache_dir, _Links(layouts.held_folder(cache_dir), cleanup).add, linked)
         return Held(files, cleanup.pop_all())
 
 
