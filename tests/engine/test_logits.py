@@ -56,12 +56,12 @@ class Engine:
 
     def serve(self):
         for message in self.messages[self.served :]:
+            self.served += 1
             if isinstance(message, protocol.Saved):
                 self.snapshots[message.snapshot.id] = message.snapshot, shared_memory.attach(message.address)
                 self.generator.snapshots.kept(message.snapshot.id)
             elif isinstance(message, protocol.Wanted):
                 self.generator.snapshots.deliver(message.snapshot_id, self.snapshots[message.snapshot_id][1].address)
-        self.served = len(self.messages)
 
     def ask(self, tokens, length=4, marks=()):
         job = Job(Prompt(tokens, list(marks)), Sampling(len(self.outputs)), 8192, length)
@@ -153,7 +153,8 @@ def test_restoring_into_another_runner_with_another_pool(start):
     first.ask(document + text(1, 10), 40, marks=[150])
     first.finish()
     assert first.generator.save_one()
-    first.serve()
+    while first.generator.snapshots.handing_over:
+        first.serve()
     second = start(pool=512, slots=2, snapshots=first.snapshots)
     answer = second.ask(document + text(2, 6))
     second.finish()

@@ -102,14 +102,14 @@ def test_evicted_prefixes_do_not_pass_through_the_servers_pipes_or_its_memory(tm
     with Server(tmp_path, PANNIER_THREADS=1, OLLAMA_NUM_PARALLEL=1, **env) as server:
         server.add("m", tiny.write("llama", tmp_path, **WIDE))
         generate(server, "m", "warm " * 90).raise_for_status()
-        process, [runner] = psutil.Process(server.process.pid), runners(server)
-        written, rss = runner.io_counters().write_chars, process.memory_info().rss
+        process = psutil.Process(server.process.pid)
+        read, rss = process.io_counters().read_chars, process.memory_info().rss
         for letter in "abcdef":
             generate(server, "m", letter * 450).raise_for_status()
 
         assert generate(server, "m", "a" * 450).json()["prompt_cached_count"] == 449
         assert env or metric(server, "snapshot_bytes") > 20 * MIB
-        assert runner.io_counters().write_chars - written < MIB
+        assert process.io_counters().read_chars - read < (6 if env else 1) * MIB  # a file's checksum is checked
         wait_until(lambda: process.memory_info().rss - rss < 10 * MIB, "the server to hold no copy", 5)
 
 

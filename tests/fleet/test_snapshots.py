@@ -31,7 +31,8 @@ def test_least_recently_used_snapshot_gives_way_but_an_interrupted_models_go_las
 
 def test_segment_outlives_its_maker_and_a_reused_descriptor_is_not_taken_for_it():
     made = shared_memory.create(5)
-    made.view(writable=True)[:] = b"state"
+    made.writable()[:] = b"state"
+    made.publish()
     kept = shared_memory.attach(made.address, as_owner=True)
     made.close()
     other = shared_memory.create(5)
@@ -47,7 +48,8 @@ def test_segment_outlives_its_maker_and_a_reused_descriptor_is_not_taken_for_it(
 def test_named_segment_of_other_systems_lasts_until_its_owner_closes_it():
     address = Address(f"pannier-test-{os.getpid()}", 5)
     made = shared_memory.Named(address, create=True)
-    made.view(writable=True)[:] = b"state"
+    made.writable()[:] = b"state"
+    made.publish()
     kept = shared_memory.Named(address, owned=True)
     made.close()
 

@@ -9,7 +9,7 @@ from pannier.engine.generate.ranking import Ids, Logits, tops
 from pannier.engine.generate.snapshot_io import SnapshotIO
 from pannier.engine.generate.speculation import draft_lengths
 from pannier.engine.ipc.pipe import Pipe
-from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Stepped, Wanted
+from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Stepped
 from pannier.engine.ipc.work import Output
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.encoder import Encoder
@@ -205,7 +205,7 @@ class Generator:
                 case actions.Save():
                     self.snapshots.save(action)
                 case actions.Fetch(snapshot_id):
-                    self._pipe.send(Wanted(snapshot_id))
+                    self.snapshots.fetch(snapshot_id)
                 case actions.Restore():
                     self.snapshots.restore(action)
         if not self._context.can_rewind:

@@ -1,5 +1,7 @@
 """Moves the KV cache of sequences between the context and shared memory, within what the server has lent."""
 
+import queue
+import threading
 from contextlib import suppress
 from itertools import accumulate, pairwise
 
@@ -7,7 +9,7 @@ import numpy as np
 
 from pannier.engine.ipc import shared_memory
 from pannier.engine.ipc.pipe import Pipe
-from pannier.engine.ipc.protocol import Address, FileRange, Forget, Repaid, Saved
+from pannier.engine.ipc.protocol import Address, FileRange, Forget, Message, Repaid, Saved, Wanted
 from pannier.engine.ipc.shared_memory import MappedFile, Segment
 from pannier.engine.llama.context import Context
 from pannier.engine.schedule.actions import Restore, Save
@@ -30,6 +32,8 @@ class SnapshotIO:
         self._owes = False  # a Repaid
         self._outgoing: dict[str, Segment] = {}  # until the server holds them
         self._delivered: Segment | MappedFile | None = None
+        self._later: queue.SimpleQueue[tuple[Segment | None, Message]] = queue.SimpleQueue()
+        threading.Thread(target=self._send_in_turn, daemon=True).start()
 
     @property
     def handing_over(self) -> bool:
@@ -47,12 +51,15 @@ class SnapshotIO:
             self._pipe.send(Repaid())
 
     def save(self, action: Save) -> None:
-        """Nothing waits for the server. With no memory for it, the snapshot is given up."""
+        """The step waits only until the cells are copied. With no memory for that, the snapshot is given up."""
         if segment := self._write(action):
             self._outgoing[action.snapshot.id] = segment
-            self._pipe.send(Saved(action.snapshot, segment.address, [old.id for old in action.replaces]))
+            self._later.put((segment, Saved(action.snapshot, segment.address, [old.id for old in action.replaces])))
         else:
             self._index.undo(action)
+
+    def fetch(self, snapshot_id: str) -> None:
+        self._later.put((None, Wanted(snapshot_id)))  # behind the snapshot, if that is still on its way
 
     def kept(self, snapshot_id: str) -> None:
         self._outgoing.pop(snapshot_id).close()
@@ -88,6 +95,13 @@ class SnapshotIO:
     def _free_bytes(self) -> int:
         return self._loan_bytes - self._checkpoint_bytes - sum(each.address.size for each in self._outgoing.values())
 
+    def _send_in_turn(self) -> None:
+        while True:
+            segment, message = self._later.get()
+            if segment:
+                segment.publish()
+            self._pipe.send(message)
+
     def _write(self, action: Save) -> Segment | None:
         checkpoints = [checkpoint.state for checkpoint in action.checkpoints]
         sizes = np.array([self._context.state_size(action.slot), *map(len, checkpoints)], _SIZE)
@@ -98,7 +112,7 @@ class SnapshotIO:
             segment = shared_memory.create(size)
         except OSError:
             return None
-        data = segment.view(writable=True)
+        data = segment.writable()
         data[: sizes.nbytes] = sizes.tobytes()
         whole, *states = _parts(data, len(sizes))
         self._context.save(action.slot, into=whole)

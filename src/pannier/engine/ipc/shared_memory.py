@@ -1,14 +1,17 @@
-"""Memory that one process fills and another keeps, with no copy and no file on any disk."""
+"""Memory that one process fills and another keeps, with no pipe and no file on any disk."""
 
 import mmap
 import os
 import secrets
 import sys
+from contextlib import suppress
 from multiprocessing import resource_tracker, shared_memory
 from pathlib import Path
 from typing import Protocol
 
 from pannier.engine.ipc.protocol import Address, FileRange
+
+_PIECE_BYTES = 4 << 20
 
 
 class Segment(Protocol):
@@ -16,8 +19,16 @@ class Segment(Protocol):
 
     address: Address
 
-    def view(self, *, writable: bool = False) -> memoryview:
+    def view(self) -> memoryview:
         """Drop the view, and its slices, before closing."""
+        ...
+
+    def writable(self) -> memoryview:
+        """For the maker to fill, and then to publish."""
+        ...
+
+    def publish(self) -> None:
+        """Let other processes see what was written. This is the slow part, and any thread may do it."""
         ...
 
     def close(self) -> None: ...
@@ -71,10 +82,24 @@ if sys.platform == "linux":
             self._descriptor = descriptor
             self.address = Address(name, size, f"/proc/{os.getpid()}/fd/{descriptor}")
 
-        def view(self, *, writable: bool = False) -> memoryview:
-            protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        def view(self) -> memoryview:
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE  # one call instead of a fault for each page
-            return memoryview(mmap.mmap(self._descriptor, self.address.size, flags, protection))
+            return memoryview(mmap.mmap(self._descriptor, self.address.size, flags, mmap.PROT_READ))
+
+        def writable(self) -> memoryview:
+            """Private memory, which comes in huge pages and so is several times quicker to fill."""
+            self._private = mmap.mmap(-1, self.address.size, mmap.MAP_PRIVATE)
+            with suppress(OSError):
+                self._private.madvise(mmap.MADV_HUGEPAGE)
+            return memoryview(self._private)
+
+        def publish(self) -> None:
+            """Each piece is given back once it is moved, so the two copies never add up."""
+            with open(self._descriptor, "wb", closefd=False) as file:
+                for start in range(0, self.address.size, _PIECE_BYTES):
+                    file.write(memoryview(self._private)[start : start + _PIECE_BYTES])
+                    self._private.madvise(mmap.MADV_DONTNEED, start, _PIECE_BYTES)
+            del self._private
 
         def close(self) -> None:
             os.close(self._descriptor)
@@ -90,9 +115,15 @@ class Named:
         if os.name == "posix" and not owned:  # or this process's end would remove it
             resource_tracker.unregister(f"/{address.name}", "shared_memory")
 
-    def view(self, *, writable: bool = False) -> memoryview:
+    def view(self) -> memoryview:
         assert self._memory.buf is not None
         return self._memory.buf[: self.address.size]
+
+    def writable(self) -> memoryview:
+        return self.view()
+
+    def publish(self) -> None:
+        pass
 
     def close(self) -> None:
         if self._owned:
