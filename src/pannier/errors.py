@@ -31,3 +31,7 @@ class DoesNotFitError(PannierError):
 
 class RunnerError(PannierError):
     """A model could not be loaded or kept running."""
+
+
+class StalePromptError(RunnerError):
+    """The prompt's images were tokenized for an earlier runner, which had another limit for them."""

@@ -50,6 +50,10 @@ class Prompter:
             raise self._too_long(f"{len(built.prompt.tokens)} tokens")
         return built
 
+    async def again(self, num_predict: int) -> Prompt:
+        """For a new runner that gives images another number of tokens."""
+        return (await self.fitted(num_predict)).prompt
+
     async def _shortened(self, num_predict: int) -> Built:
         messages, context = self._accepted.conversation.messages, self._context_tokens
         cuts = overflow.cuts(messages)

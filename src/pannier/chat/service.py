@@ -58,7 +58,7 @@ class Service:
                 job = jobs.job(request, options, built, session.facts, self._context_tokens(options, most))
                 yield Started(len(job.prompt.tokens))
                 generation = Generation(accepted, options, built)
-                async with aclosing(session.generate(job)) as outputs:
+                async with aclosing(session.generate(job, partial(prompter.again, options.num_predict))) as outputs:
                     async for output in outputs:
                         for delta in generation.take(output):
                             yield delta

@@ -1,7 +1,7 @@
 """One request's use of a model. When the runner is lost, whatever was asked of it is asked of the next."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pannier.engine.ipc import protocol
 from pannier.engine.ipc.work import Facts, Job, Media, Output, Passages, Prompt, Vectors
-from pannier.errors import PannierError
+from pannier.errors import PannierError, StalePromptError
 from pannier.fleet.channel import Channel, RunnerLostError
 from pannier.fleet.channels import RunnerConnection
 from pannier.fleet.policy import events
@@ -70,12 +70,14 @@ class Session:
     async def embed(self, passages: Passages) -> Vectors:
         return (await self._ask(lambda id_: protocol.Embed(id_, passages), protocol.Embedded)).vectors
 
-    async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
+    async def generate(
+        self, job: Job, retokenize: Callable[[], Awaitable[Prompt]] | None = None
+    ) -> AsyncGenerator[Output, None]:
         """Close the generator to cancel the answer."""
         generated: list[int] = []
         cached_tokens = None
         while True:
-            connection, channel = await self._open(lambda id_: protocol.Generate(id_, job, generated))
+            connection, channel = await self._open(partial(protocol.Generate, job=job, generated=generated))
             try:
                 while True:
                     output = await channel.get()
@@ -89,6 +91,11 @@ class Session:
                         return
             except RunnerLostError:
                 pass
+            except StalePromptError:
+                prompt = await retokenize() if retokenize else job.prompt
+                if prompt.tokens == job.prompt.tokens or len(prompt.tokens) + len(generated) >= job.context_tokens:
+                    raise
+                job = replace(job, prompt=prompt)
             finally:
                 connection.cancel(channel)
 

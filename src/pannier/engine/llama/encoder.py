@@ -15,7 +15,7 @@ from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.model import Model
 from pannier.engine.schedule import cells
 from pannier.engine.schedule.scheduler import Chunk
-from pannier.errors import InvalidRequestError, RunnerError
+from pannier.errors import InvalidRequestError, StalePromptError
 from pannier.planner.plan import HOST
 
 _REMEMBERED_BYTES = 128 << 20
@@ -48,7 +48,7 @@ class Encoder:
         """A prompt can outlive its runner, and the next one may give an image another number of cells."""
         keys = {key for each in media for key, _ in self._segments(each)}
         if any(cells.tile_of(cell)[0] not in keys for cell in set(content) if cells.is_media(cell)):
-            raise RunnerError(
+            raise StalePromptError(
                 "the free memory changed, so the model was loaded again with images of at most "
                 f"{self._placement.image_max_tokens} tokens; send the request again"
             )
