@@ -144,3 +144,12 @@ def test_only_the_largest_smollm2_gets_a_template_for_tools():
     own = "You are a helpful AI assistant named SmolLM" + tiny.CHATML
 
     assert [with_trained_tools(own, width) for width in (960, 2048)] == [own, builtin("smollm2").text]
+
+
+def test_image_in_a_tools_result_does_not_lock_the_chat_of_a_model_that_cannot_see(create):
+    model, picture = create(tiny.CHATML), (b"\x89PNG",)
+    accepted = accept(model, QUESTION, Message("tool", "A screenshot", images=picture))
+
+    assert accepted.media_files == [] and "was left out" in accepted.conversation.messages[-1].content
+    with pytest.raises(InvalidRequestError, match="does not support images"):
+        accept(model, Message("user", "Look", images=picture))

@@ -174,3 +174,29 @@ def test_tool_loop_is_marked_for_its_next_round_and_for_the_next_question():
     assert at_end == draft.text.rstrip()
     assert qwen_draft(*loop, CALLING, RESULT, tools=(WEATHER,)).text.startswith(at_end)
     assert qwen_draft(*loop, ANSWER, THANKS, tools=(WEATHER,)).text.startswith(before_thinking)
+
+
+@pytest.mark.parametrize(
+    ("sign", "expected"),
+    [
+        ("<|tool_call|>", '<|tool_call|>[{"name": "get_weather", "arguments": {"city": "Oslo"}}]'),
+        ("<|tool_call_start|>", "<|tool_call_start|>[get_weather(city='Oslo')]<|tool_call_end|>"),
+        ("", '{"name": "get_weather", "arguments": {"city": "Oslo"}}'),
+    ],
+)
+def test_template_that_shows_only_content_gets_earlier_calls_as_the_model_writes_them(sign, expected):
+    calling = replace(CALLING, content="", thinking="", tool_calls=(replace(CALL, arguments={"city": "Oslo"}),))
+
+    text = render(f"{{# {sign} #}}" + EACH % "{{ m.content }}\n", QUESTION, calling, RESULT)
+
+    assert text.splitlines() == [QUESTION.content, expected, RESULT.content]
+
+
+def test_system_text_that_a_template_puts_in_the_last_question_is_kept_after_a_result():
+    source = EACH % (
+        "{% if m.role == 'user' and loop.last and messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}"
+        "{% if m.role != 'system' %}{{ m.content }}{{ m.tool_calls | default([]) | tojson }}{% endif %}"
+    )
+
+    for messages in (SYSTEM, QUESTION), (SYSTEM, QUESTION, CALLING, RESULT):
+        assert render(source, *messages).count(SYSTEM.content) == 1

@@ -15,7 +15,7 @@ FOLDER = Path(os.environ.get("CHAT_TEMPLATES", ""))
 pytestmark = pytest.mark.skipif("CHAT_TEMPLATES" not in os.environ, reason="CHAT_TEMPLATES is not set")
 
 NOT_FOR_CHAT = ("-tts", "translategemma", "Qwen3-ASR")
-NO_PLACE_FOR_CALLS = ("SmolLM3", "LFM2-8B", "LFM2.5-Instruct", "granite-3.3", "gemma-2", "rwkv-world", "Phi-3.5")
+NO_PLACE_FOR_CALLS = ("gemma-2", "rwkv-world", "Phi-3.5")
 
 
 def names_but(parts):

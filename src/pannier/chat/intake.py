@@ -19,6 +19,8 @@ MAX_MESSAGES = 50_000
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 100
 
+_MISSED = "[An image or audio file was left out, because this model cannot take it.]"
+
 
 class Accepted(Struct, frozen=True):
     """A request that its model can serve."""
@@ -66,10 +68,19 @@ def accept(request: Request, model: StoredModel, prefer_go: bool | None) -> Acce
         source = (able.source_with_tools if request.tools else able.source) or choosing.builtin("chatml")
         format, messages = source.format, conversation.of_chat(given, model)
     _check_parser(model, source)
-    lifted, files = conversation.lift_media(messages)
+    lifted, files = conversation.lift_media([_within_senses(message, able) for message in messages])
     media.check_supported(request.model, able.capabilities, files)
     chat = Conversation(lifted, request.tools, _think(request, format, able), request.template_variables)
     return Accepted(request, chat, source, format, files, resolve({}, model.parameters).stop)
+
+
+def _within_senses(message: Message, able: Abilities) -> Message:
+    """A user can take a file back, but a tool's result stays in the history. So the model is told what it misses."""
+    if message.role != "tool" or not message.images:
+        return message
+    kept = tuple(file for file in message.images if media.capability_for(file) in able.capabilities)
+    notes = [_MISSED] * (len(message.images) - len(kept))
+    return replace(message, content="\n".join(filter(None, [message.content, *notes])), images=kept)
 
 
 def _check_numbers(request: Request) -> None:

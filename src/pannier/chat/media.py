@@ -21,11 +21,15 @@ _REMEMBERED_BYTES = 48 << 20
 _ENTRY_BYTES = 64 << 10  # so that tiny files cannot be remembered without number
 
 
+def capability_for(file: bytes) -> str:
+    return "audio" if audio.is_audio(file) else "vision"
+
+
 def check_supported(model: str, capabilities: Collection[str], files: Sequence[bytes]) -> None:
-    kinds = set(map(audio.is_audio, files))
-    if True in kinds and "audio" not in capabilities:
+    lacking = set(map(capability_for, files)) - set(capabilities)
+    if "audio" in lacking:
         raise InvalidRequestError(f'"{model}" does not support audio; choose a model with the audio capability')
-    if False in kinds and "vision" not in capabilities:
+    if "vision" in lacking:
         hint = ", or send audio as WAV, MP3, FLAC or Ogg Vorbis" if "audio" in capabilities else ""
         raise InvalidRequestError(f'"{model}" does not support images; choose a model with vision{hint}')
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from pannier.chat.output import formats
 from pannier.chat.placeholders import PLACEHOLDER_START
 from pannier.chat.request import Message
 from pannier.chat.templates import levels, quirks, sandbox
@@ -28,6 +29,7 @@ class JinjaTemplate:
             ) from None
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self.source, self.levels = source, levels.Levels()
+        self._calls = formats.choose(source).calls
         self._quirks = quirks.learn(self._render)
         self.takes_results = Quirk.NO_RESULTS not in self._quirks
         if any(name in source for name in _LEVEL_VARIABLES):
@@ -44,7 +46,7 @@ class JinjaTemplate:
             **self._tokens,
             **self._request_variables(conversation),
             **_tool_variables(conversation, quirk),
-            "messages": quirks.shape(conversation, quirk),
+            "messages": quirks.shape(conversation, quirk, self._calls),
             "add_generation_prompt": open_answer,
         }
         try:

@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from pannier.chat.output.syntax import Calls
+from pannier.chat.output.writing import written
 from pannier.chat.placeholders import PLACEHOLDER, placeholder
 from pannier.chat.request import Message, Tool, ToolCall
 from pannier.chat.templates import histories
@@ -37,6 +39,8 @@ class Quirk(Flag):
     PAIRED = auto()  # a result is shown only after its call
     USER_FIRST = auto()  # the first message after the system's is taken for the user's
     NO_RESULTS = auto()  # there is no place for a tool's result
+    NO_CALLS = auto()  # it shows results, and expects the calls in the content
+    SYSTEM_AT_QUESTION = auto()  # the system's text is shown only in a last message of the user's
 
 
 Render = Callable[[Conversation, Quirk], str]
@@ -76,6 +80,8 @@ _TRIALS: list[tuple[Conversation, str, Quirk]] = [
         Quirk.THINKING_ONLY,
     ),
     (Conversation((_USER, _CALL, _RESULT), _TOOLS), "result", Quirk.NO_RESULTS),
+    (Conversation((_USER, _CALL, _RESULT), _TOOLS), "argument result", Quirk.NO_CALLS),
+    (Conversation((_SYSTEM, _USER, _CALL, _RESULT), _TOOLS), "system", Quirk.SYSTEM_AT_QUESTION),
     (Conversation((_USER, _TWO_CALLS, _RESULT, _SECOND_RESULT), _TOOLS), "argument second", Quirk.ONE_CALL),
     (Conversation((_USER, _RESULT, _NEXT), _TOOLS), "result", Quirk.PAIRED),
     (Conversation((_SYSTEM, _CALL, _RESULT), _TOOLS), "argument", Quirk.USER_FIRST),
@@ -116,13 +122,17 @@ def _shows(text: str, words: str) -> bool:
     return not printed_as_python and not moved_to_front and all(f"sample_{word}" in text for word in words.split())
 
 
-def shape(conversation: Conversation, quirk: Quirk) -> list[dict[str, Any]]:
+def shape(conversation: Conversation, quirk: Quirk, syntax: Calls | None) -> list[dict[str, Any]]:
     """Fresh copies of the messages, in the form that a template with these quirks reads."""
     messages: Sequence[Message] = conversation.messages
     if not quirk:
         return [_plain(message) for message in messages]
     if Quirk.NO_RESULTS in quirk:
         messages = [histories.as_text(message) for message in messages]
+    if Quirk.NO_CALLS in quirk:
+        messages = [_calls_in_content(message, syntax) for message in messages]
+    if Quirk.SYSTEM_AT_QUESTION in quirk and messages[-1].role != "user":
+        messages = histories.merged(histories.late_system_as_user(messages, 0))
     if Quirk.PAIRED in quirk:
         messages = histories.calls_answered(messages)
     if Quirk.ONE_CALL in quirk:
@@ -141,6 +151,12 @@ def shape(conversation: Conversation, quirk: Quirk) -> list[dict[str, Any]]:
         messages = histories.merged(messages)
     ids = _ids(messages, quirk)
     return [_adapted(_plain(message), quirk, ids) for message in messages]
+
+
+def _calls_in_content(message: Message, syntax: Calls | None) -> Message:
+    if not message.tool_calls:
+        return message
+    return replace(message, content=message.content + written(message.tool_calls, syntax), tool_calls=())
 
 
 def _tool_list(tools: Sequence[Tool]) -> Message:
