@@ -15,7 +15,7 @@ from tests.support import scripted
 from tests.support.server import Server
 
 SECRET = "marmalade"
-TASK = "Run the shell command `cat note.txt`, then tell me the word that it printed."
+TASK = "Run the shell command `cat note.txt`."
 SHELL = {"command": "cat note.txt", "description": "Read the note"}
 # Shorter than a real model takes over the first prompt, so Codex must count the heartbeats.
 IMPATIENT = "model_providers.pannier.stream_idle_timeout_ms=11000"
