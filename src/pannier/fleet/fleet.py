@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -69,7 +69,8 @@ class Fleet:
     async def close(self) -> None:
         self._closed = True
         if self._settings.snapshot_disk_bytes:
-            await asyncio.wait([asyncio.create_task(self._save_all())], timeout=self._settings.stall_timeout_s)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._save_all(), self._settings.stall_timeout_s)
         await self._tasks.close()
         await self._spare.close()
         await self._snapshots.close()
@@ -213,8 +214,8 @@ class Fleet:
                 resources.supervisor.forget(snapshot_ids)
 
     async def _save_all(self) -> None:
-        running = [resources for resources in self._resources.values() if resources.supervisor]
-        for resources in running:
-            self._supervisor(resources.stored.weights_key).carry_out(effects.Stop(None))
-        for resources in running:
-            await resources.unloaded.wait()
+        running = [(each.supervisor, each.unloaded) for each in self._resources.values() if each.supervisor]
+        for supervisor, _ in running:
+            supervisor.stop()
+        for _, unloaded in running:
+            await unloaded.wait()

@@ -39,9 +39,11 @@ class Surroundings:
 
 
 class Supervisor:
+    """Starts the process, watches its progress, and finds out why it ended."""
+
     def __init__(self, start: effects.Start, name: str, files: Files, around: Surroundings) -> None:
         self.connection = RunnerConnection(self.send)
-        self.kind = snapshot_kind(files, start.plan.shape)
+        self._kind = snapshot_kind(files, start.plan.shape)
         self.process: RunnerProcess | None = None
         self.allocated: dict[str, int] = {}  # bytes by device id, as llama.cpp counts them
         self._start, self._key, self._name, self._files, self._around = start, start.key, name, files, around
@@ -49,7 +51,7 @@ class Supervisor:
         self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._awaited: protocol.Command | None = None  # a Load, a Resize or a Quit that it has not finished
         self._watchdog, self._blocked_watchdog = Watchdog(), Watchdog()
-        self._abandoned = False  # before it had a process
+        self._abandoned = False  # stopped before it had loaded
         self._stalled = self._timed_out = False
         self._failure: protocol.Failed | None = None
 
@@ -70,10 +72,8 @@ class Supervisor:
 
     def carry_out(self, effect: effects.ToRunner) -> None:
         match effect:
-            case effects.Stop() if self._loaded.done():
-                self.send(protocol.Quit())
             case effects.Stop():
-                self.kill()
+                self.stop()
             case effects.Resize(_, plan):
                 self.send(protocol.Resize(plan.shape, plan.workspace_bytes))
             case effects.KeepPool():
@@ -97,7 +97,11 @@ class Supervisor:
         if self._awaited or self._loaded.done():
             self.send(protocol.Forget(snapshot_ids))
 
-    def kill(self) -> None:
+    def stop(self) -> None:
+        """A runner that has loaded saves its snapshots first."""
+        if self._loaded.done():
+            self.send(protocol.Quit())
+            return
         self._abandoned = True
         if self.process:
             self.process.kill()
@@ -118,7 +122,7 @@ class Supervisor:
                 start.options.use_mmap,
                 rehearse,
                 around.settings.speculation,
-                await around.snapshots.catalogue(self.kind),
+                await around.snapshots.catalogue(self._kind),
                 around.snapshots.largest_bytes,
                 plan.workspace_bytes,
             )
@@ -161,7 +165,7 @@ class Supervisor:
             case protocol.Saved():
                 self._watchdog.restart()
                 around.snapshots.take(
-                    self._key, self.kind, report, lambda: self.send(protocol.Kept(report.snapshot.id))
+                    self._key, self._kind, report, lambda: self.send(protocol.Kept(report.snapshot.id))
                 )
             case protocol.Forget(snapshot_ids):
                 around.snapshots.discard(snapshot_ids)

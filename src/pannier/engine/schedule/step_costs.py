@@ -3,7 +3,7 @@
 _STREAM_GAP_S = 0.4  # the longest that a prompt should hold up running answers
 _STEP_S = 3.0  # and the longest step, which bounds how soon a new or cancelled request is noticed
 _FIRST_PREFILL_TOKENS = 256
-_MIN_PREFILL_TOKENS = 64  # below this the CPU's attention is not tiled, and several times slower
+_MIN_PREFILL_TOKENS = 64  # a smaller chunk runs other kernels, and says little about the speed of prefill
 _UNMEASURED_TOKEN_COST = 0.1  # of a whole step; low, so that larger batches get tried
 _FORGET_AFTER_STEPS = 1000  # one bad reading must not rule a size out for good
 
