@@ -171,9 +171,7 @@ def test_load_is_planned_again_without_a_worker_that_goes_silent_in_the_middle_o
     worker = Worker("200MiB")
     server, process = serve(worker), psutil.Process(worker.process.pid)
     stream = Stream(server, "m", "Hello", 8)
-    wait_until(
-        lambda: any(each.net_connections() for each in _runner_processes(server)), "the load to reach the worker"
-    )
+    wait_until(lambda: _runner_is_connected(server), "the load to reach the worker")
     process.suspend()
 
     assert stream.last()["eval_count"] == 8
@@ -234,12 +232,11 @@ def test_killing_the_server_leaves_no_runner(serve):
     wait_until(lambda: all(_gone(child) for child in children), "the runners to exit", 10)
 
 
-def _runner_processes(server):
-    with suppress(psutil.Error):
-        return [
-            each for each in psutil.Process(server.process.pid).children() if each.cmdline()[-1].endswith(".runner")
-        ]
-    return []
+def _runner_is_connected(server):
+    with suppress(psutil.Error):  # a dry run may end at any moment
+        children = psutil.Process(server.process.pid).children()
+        return any("pannier.engine.programs.runner" in each.cmdline() and each.net_connections() for each in children)
+    return False
 
 
 def _gone(process):
