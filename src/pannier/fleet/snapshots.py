@@ -77,7 +77,8 @@ class Snapshots:
             held = _Held(key, kind, snapshot, shared_memory.attach(saved.address, as_owner=True))
         except OSError:
             self._on_gone([snapshot.id])
-            return done()
+            done()
+            return
         self.discard(saved.replaces)
         self._held[snapshot.id] = held
         if disk := self._disk:
@@ -86,7 +87,8 @@ class Snapshots:
             self._tasks.start(self._after_writing(writing, done), lambda _: done())
         now = host.probe(self._ram_bytes, sum(each.segment.address.size for each in self._held.values()))
         self._tell(events.SnapshotSaved(key, snapshot.id, saved.address.size, now))
-        return None if disk else done()
+        if not disk:
+            done()
 
     async def locate(self, snapshot_id: str) -> Address | FileRange | None:
         if held := self._held.get(snapshot_id):

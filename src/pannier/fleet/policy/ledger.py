@@ -48,8 +48,8 @@ class Ledger:
         return self._lent <= self._spare
 
     def observe(self, host: Device) -> None:
-        """Take a probe's word for what other programs leave."""
-        ours = sum(account.host_bytes - account.pending.get(HOST, 0) for account in self.accounts.values())
+        """Take a probe's word for what other programs leave. The ledger must be settled."""
+        ours = sum(account.host_bytes for account in self.accounts.values())
         self.host_bytes = min(host.total_bytes, host.free_bytes + self.snapshot_bytes + ours)
 
     def reserve(self, holder: Hashable, plan: Plan, on_host: Collection[str], host_bytes: int) -> None:

@@ -92,6 +92,7 @@ class _Search:
         self._options = question.backoff.applied_to(question.options)
         self._others = [tenant for tenant in question.tenants if tenant.key != question.key]
         self._own = [tenant for tenant in question.tenants if tenant.key == question.key]
+        self._plans: dict[tuple[tuple[Device, ...], int], Plan] = {}
 
     def in_place(self) -> Room | None:
         """The runner's plan with a larger pool, as near what is wanted as the free memory allows."""
@@ -114,7 +115,7 @@ class _Search:
                 "pinned ones; unpin one or raise OLLAMA_MAX_LOADED_MODELS"
             )
         emptied = self._without(evictable, earmark=False)
-        ideal = self._planner.plan(emptied, self._options, min_tokens)
+        ideal = self._plan_on(emptied, min_tokens)
         if not ideal.fits:
             raise self._refusal(ideal, min_tokens)
         goal = self._modest_goal(ideal, evictable, min_tokens) or ideal
@@ -139,10 +140,12 @@ class _Search:
 
     def _roomy(self, victims: list[Tenant], min_tokens: int, likely_tokens: int) -> Plan:
         """With pool to spare, so that a growing answer does not have the model placed again a moment later."""
-        plan, devices = self._plan(victims, min_tokens), self._without(victims)
-        if min_tokens and not victims:
-            likely_tokens = min(min_tokens * 3 // 2, self._planner.largest_context(devices, self._options))
-        if likely_tokens > plan.shape.pool_tokens and not victims:
+        plan = self._plan(victims, min_tokens)
+        if victims:
+            return plan  # the search is made again once they are gone
+        if min_tokens:
+            likely_tokens = min(min_tokens * 3 // 2, self._planner.largest_context(self._without([]), self._options))
+        if likely_tokens > plan.shape.pool_tokens:
             roomy = self._plan(victims, likely_tokens)
             return roomy if (roomy.fits if min_tokens else eviction.as_good(roomy, plan)) else plan
         return plan
@@ -152,7 +155,7 @@ class _Search:
         whole = [replace(device, free_bytes=device.total_bytes) for device in self._probed]
         pinned = [tenant.plan for tenant in self._others if tenant.pinned]
         devices = self._question.backoff.limit(eviction.available(whole, pinned, [], 0))
-        squeezed = self._own and self._planner.plan(devices, self._options, min_tokens).fits
+        squeezed = self._own and self._plan_on(devices, min_tokens).fits
         return SqueezedError(message) if squeezed else DoesNotFitError(message)
 
     def _has_place(self, victims: Collection[Tenant], *, earmark: bool = True) -> bool:
@@ -161,7 +164,13 @@ class _Search:
         return not question.max_loaded or max(len(staying), later) < question.max_loaded
 
     def _plan(self, victims: list[Tenant], min_tokens: int) -> Plan:
-        return self._planner.plan(self._without(victims), self._options, min_tokens)
+        return self._plan_on(self._without(victims), min_tokens)
+
+    def _plan_on(self, devices: list[Device], min_tokens: int) -> Plan:
+        """A search comes to the same devices by several ways, and plans for them once."""
+        if (key := (tuple(devices), min_tokens)) not in self._plans:
+            self._plans[key] = self._planner.plan(devices, self._options, min_tokens)
+        return self._plans[key]
 
     def _without(self, victims: list[Tenant], *, earmark: bool = True) -> list[Device]:
         return self._question.backoff.limit(self._devices([*victims, *self._own], earmark=earmark))
