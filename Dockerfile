@@ -1,5 +1,5 @@
 # See "Docker" in docs/platforms.md.
-FROM python:3.13-slim-trixie
+FROM python:3.14-slim-trixie
 
 # The engine is fetched at the first start, when the GPU can be seen. The compiler is for when no archive can be had.
 RUN apt-get update \

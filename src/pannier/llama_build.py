@@ -54,7 +54,7 @@ def selected() -> str | None:
     """The name of the installed engine that is used unless PANNIER_ENGINE is set."""
     try:
         name = selection_file().read_text(errors="replace").strip()
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     return name if name and (engines_folder() / name).is_dir() else None
 

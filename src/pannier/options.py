@@ -113,7 +113,7 @@ def _from_text(name: str, text: str) -> int | float | bool | list[str]:
     kind = RULES[name].type
     try:
         return [text] if kind is list else _BOOLEANS[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise _wrong_type(name) from None
 
 

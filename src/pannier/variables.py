@@ -3,11 +3,9 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pannier.errors import PannierError
-
-T = TypeVar("T")
 
 
 class SettingError(PannierError):
@@ -55,9 +53,11 @@ class FromEnvironment:
         return cls(**values)
 
 
-def setting(default: T, name: str, parse: Callable[[str], T], worded: str, meaning: str, *, secret: bool = False) -> T:
+def setting[T](
+    default: T, name: str, parse: Callable[[str], T], worded: str, meaning: str, *, secret: bool = False
+) -> T:
     return field(default=default, repr=not secret, metadata=_variable(name, parse, worded, meaning))
 
 
-def computed(default: Callable[[], T], name: str, parse: Callable[[str], T], worded: str, meaning: str) -> T:
+def computed[T](default: Callable[[], T], name: str, parse: Callable[[str], T], worded: str, meaning: str) -> T:
     return field(default_factory=default, metadata=_variable(name, parse, worded, meaning))

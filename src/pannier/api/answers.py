@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import TypeVar
 
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
@@ -16,9 +15,8 @@ from pannier.chat.preparation import Preparation
 from pannier.chat.request import Delta, Done, Embeddings, Event, Request, Scores
 from pannier.chat.service import Service
 
-Events = AsyncGenerator[Event, None]
-Numbered = AsyncGenerator[tuple[int, Event], None]
-Result = TypeVar("Result", Embeddings, Scores)
+Events = AsyncGenerator[Event]
+Numbered = AsyncGenerator[tuple[int, Event]]
 
 
 def ask(http: HttpRequest, request: Request, shared: Preparation | None = None) -> Events:
@@ -38,7 +36,9 @@ async def thinking_if_able(http: HttpRequest, request: Request) -> Request:
     return request if "thinking" in able else replace(request, think=False, thinking_budget=None)
 
 
-async def compute(http: HttpRequest, model: str, work: Callable[[Service], Awaitable[Result]]) -> Result:
+async def compute[Result: (Embeddings, Scores)](
+    http: HttpRequest, model: str, work: Callable[[Service], Awaitable[Result]]
+) -> Result:
     """Embed or rerank on the caller's account."""
     _open_account(http, model)
     result = await work(backend(http).service)

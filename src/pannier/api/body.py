@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import inspect
@@ -13,7 +13,6 @@ from msgspec import inspect
 from pannier.api import mistakes
 from pannier.errors import InvalidRequestError
 
-T = TypeVar("T")
 Tidy = Callable[[Any], Any]
 
 MAX_BYTES = 128 * 2**20
@@ -29,7 +28,7 @@ _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 encode = msgspec.json.Encoder().encode
 
 
-def parse(body: bytes, kind: type[T]) -> T:
+def parse[T](body: bytes, kind: type[T]) -> T:
     """Decode a body. In the fields of a struct, null means absent and names match in any case.
 
     A number or a boolean may come in a string.
@@ -48,7 +47,7 @@ def decode(text: bytes, what: str, *, stray_end: bool = False) -> Any:
     _check_shape(text, what)
     try:
         return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         text = _mended(text)
     try:
         return msgspec.json.decode(text)

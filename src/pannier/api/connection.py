@@ -25,7 +25,7 @@ class Connection(HttpToolsProtocol):
             option = getattr(socket, "TCP_NOTSENT_LOWAT")  # noqa: B009 (nor has its type stub)
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, option, PIECE_BYTES)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)

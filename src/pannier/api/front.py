@@ -45,7 +45,7 @@ class Front:
             self._allowance.release(exchange)
             self._backend.monitor.record(exchange, getattr(scope.get("route"), "path", None))
 
-    async def _route(self, scope: Scope, client: "_Client") -> None:
+    async def _route(self, scope: Scope, client: _Client) -> None:
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         self._access.check_site(headers)
         client.origin = headers.get("origin")
@@ -58,7 +58,7 @@ class Front:
         finally:
             client.stop_watching()
 
-    async def _refuse(self, error: BaseException, scope: Scope, client: "_Client") -> None:
+    async def _refuse(self, error: BaseException, scope: Scope, client: _Client) -> None:
         if isinstance(error, HTTPException):
             failure = Failure(error.status_code, _ROUTING_MESSAGES.get(error.status_code, error.detail))
         else:

@@ -6,11 +6,11 @@ A route raises `pannier.errors` and never builds an error reply. It is cancelled
 import asyncio
 import io
 import ipaddress
-import sys
 from collections.abc import AsyncGenerator, Callable
+from compression import zstd
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -27,13 +27,6 @@ from pannier.fleet.fleet import Fleet
 from pannier.settings import Settings
 from pannier.store.store import Store
 from pannier.units import format_size
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-T = TypeVar("T")
 
 HEARTBEAT_S = 5.0
 
@@ -67,7 +60,7 @@ def is_local(request: Request) -> bool:
     return ipaddress.ip_address(request.client.host).is_loopback
 
 
-async def read(request: Request, kind: type[T]) -> T:
+async def read[T](request: Request, kind: type[T]) -> T:
     """Read the body as JSON, whatever its Content-Type: `curl -d` calls it a form."""
     text = await read_bytes(request)
     if len(text) > allowance.LARGE_BYTES:
@@ -100,7 +93,7 @@ async def _unpacked(request: Request, packed: bytes) -> bytes:
             while piece := await asyncio.to_thread(file.read, allowance.LARGE_BYTES):
                 pieces.append(piece)
                 hold(request, size := size + len(piece))
-    except (zstd.ZstdError, EOFError):
+    except zstd.ZstdError, EOFError:
         raise HttpError(
             400, "the request body is not whole zstd data; correct it, or leave out Content-Encoding"
         ) from None
@@ -152,7 +145,7 @@ NDJSON = Framing(b"application/x-ndjson", lambda failure: line(failure.for_ollam
 class Stream(Response):
     """A streamed reply. Headers wait for the first chunk, so that an early error gets a true status."""
 
-    def __init__(self, chunks: AsyncGenerator[bytes, None], framing: Framing = NDJSON) -> None:
+    def __init__(self, chunks: AsyncGenerator[bytes], framing: Framing = NDJSON) -> None:
         self._chunks = chunks
         self._framing = framing
         self._begun = False
@@ -202,7 +195,7 @@ class Stream(Response):
                 await send({"type": "http.response.body", "body": heartbeat(), "more_body": True})
 
 
-async def progress_reply(steps: AsyncGenerator[Any, None], *, stream: bool) -> Response:
+async def progress_reply(steps: AsyncGenerator[Any], *, stream: bool) -> Response:
     """Reply with a line per step or, without `stream`, with the last step alone."""
     if stream:
         return Stream(_lines(steps))
@@ -213,7 +206,7 @@ async def progress_reply(steps: AsyncGenerator[Any, None], *, stream: bool) -> R
     return json_reply(last)
 
 
-async def _lines(values: AsyncGenerator[Any, None]) -> AsyncGenerator[bytes, None]:
+async def _lines(values: AsyncGenerator[Any]) -> AsyncGenerator[bytes]:
     async with aclosing(values):
         async for value in values:
             yield line(value)

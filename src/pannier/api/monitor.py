@@ -40,7 +40,7 @@ class Monitor(logging.Handler):
         exchange.model = model
         self.open[exchange] = None
 
-    async def follow(self, exchange: Exchange, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+    async def follow(self, exchange: Exchange, events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
         """Pass one answer's events on. Until its usage tells better, each delta counts as one token."""
         deltas = 0
         async with aclosing(events):

@@ -13,11 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pannier.errors import InvalidRequestError
-
-T = TypeVar("T")
 
 TIME_LIMIT_S = 10.0
 _LOOP_TIME_LIMIT_S = 0.005
@@ -43,7 +41,7 @@ _current = ContextVar("budget", default=_Budget(math.inf, 2**62, on_loop=False))
 _threads = ThreadPoolExecutor(4, "template")  # our own, so that slow templates cannot hold up a model's load
 
 
-async def run(work: Callable[[], T], input_chars: int = 0) -> T:
+async def run[T](work: Callable[[], T], input_chars: int = 0) -> T:
     """Call `work` under a budget that suits the size of its input."""
     if input_chars <= _LOOP_INPUT_CHARS:
         with suppress(_Interrupted):
@@ -51,7 +49,7 @@ async def run(work: Callable[[], T], input_chars: int = 0) -> T:
     return await asyncio.get_running_loop().run_in_executor(_threads, call, work, input_chars)
 
 
-def call(work: Callable[[], T], input_chars: int = 0) -> T:
+def call[T](work: Callable[[], T], input_chars: int = 0) -> T:
     """The same, for a caller that is on a thread already."""
     try:
         return _within(work, input_chars, on_loop=False)
@@ -61,7 +59,7 @@ def call(work: Callable[[], T], input_chars: int = 0) -> T:
         ) from None
 
 
-def _within(work: Callable[[], T], input_chars: int, on_loop: bool) -> T:
+def _within[T](work: Callable[[], T], input_chars: int, on_loop: bool) -> T:
     deadline = time.monotonic() + (_LOOP_TIME_LIMIT_S if on_loop else TIME_LIMIT_S)
     outer = _current.set(_Budget(deadline, _FREE_CHARS + _CHARS_PER_INPUT_CHAR * input_chars, on_loop))
     try:
@@ -107,7 +105,7 @@ def written_width(specification: str) -> int:
     return sum(int(digits[:18]) for digits in re.findall(r"[^\D0]\d*", specification))
 
 
-def store(value: T, times: int = 1) -> T:
+def store[T](value: T, times: int = 1) -> T:
     """Count a value that goes into a container: a few references can stand for a huge text once printed."""
     budget = _current.get()
     budget.stored_chars += _weight(value) * max(times, 0)

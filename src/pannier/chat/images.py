@@ -43,7 +43,7 @@ def decode(file: bytes, number: int = 1) -> Image:
 
 
 @contextmanager
-def _opened(file: bytes, number: int) -> Iterator["Picture"]:
+def _opened(file: bytes, number: int) -> Iterator[Picture]:
     import PIL.Image
 
     PIL.Image.MAX_IMAGE_PIXELS = None  # our own limit is lower, and gives the numbers
@@ -64,7 +64,7 @@ def _kept_size(width: int, height: int, number: int) -> tuple[int, int]:
     return max(1, int(width * scale)), max(1, int(height * scale))
 
 
-def _over_white(picture: "Picture") -> "Picture":
+def _over_white(picture: Picture) -> Picture:
     import PIL.Image
 
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white

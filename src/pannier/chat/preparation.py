@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any, Self, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Self
 
 
 class Preparation:
@@ -27,7 +25,7 @@ class Preparation:
             self._results.clear()
             await self.held.aclose()
 
-    async def once(self, step: str, work: Callable[[], Awaitable[T]]) -> T:
+    async def once[T](self, step: str, work: Callable[[], Awaitable[T]]) -> T:
         if step not in self._results:
             async with self._turn:
                 if step not in self._results:

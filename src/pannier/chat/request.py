@@ -73,7 +73,7 @@ class Request(Struct, frozen=True):
 class Logprob(Struct, frozen=True):
     piece: bytes
     logprob: float
-    alternatives: tuple["Logprob", ...] = ()
+    alternatives: tuple[Logprob, ...] = ()
 
 
 class Started(Struct, frozen=True):

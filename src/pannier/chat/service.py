@@ -35,7 +35,7 @@ class Service:
         self._settings, self._store, self._fleet = settings, store, fleet
         self._decoder = Decoder()
 
-    async def generate(self, request: Request, shared: Preparation | None = None) -> AsyncGenerator[Event, None]:
+    async def generate(self, request: Request, shared: Preparation | None = None) -> AsyncGenerator[Event]:
         """Every refusal that can be known is raised before Started. Close the generator to cancel.
 
         Requests that differ only in their seeds may share a preparation.

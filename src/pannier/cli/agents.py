@@ -107,7 +107,7 @@ def _opencode(target: Target) -> Setup:
 def _json_object(environment: Mapping[str, str], name: str) -> dict[str, Any]:
     try:
         return {**json.loads(environment.get(name) or "{}")}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise PannierError(f"{name} does not hold a JSON object; correct it or unset it") from None
 
 

@@ -58,7 +58,7 @@ class Client:
             return ""
         return model_names.suggestion(model, (each["name"] for each in stored))
 
-    def stream(self, route: str, body: Json) -> Generator[Json, None, None]:
+    def stream(self, route: str, body: Json) -> Generator[Json]:
         """Yield each line of the reply. A stream that stops before its last line is an error."""
         with self._send("POST", route, body) as response:
             chunk: Json = {}
@@ -120,7 +120,7 @@ class Client:
             return
         try:
             message = str(json.loads(response.read())["error"])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             message = f"the server at {self.url} answered {response.status} {response.reason}"
         if response.status in (401, 403):
             message += " (this command sends the key in PANNIER_API_KEY)"

@@ -1,7 +1,7 @@
 """What the commands share: Ollama's way of writing flags, help on variables, and completion of model names."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -9,8 +9,6 @@ from pannier.cli.model_names import is_written_as_path
 from pannier.errors import PannierError
 from pannier.settings import ClientSettings
 from pannier.variables import Variable
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Command(click.Command):
@@ -46,7 +44,9 @@ class OptionalValue(click.Option):
         return f"{self.opts[0]}[={self.metavar}]", self.help or ""
 
 
-def model_argument(name: str = "model", *, or_path: bool = False, **attributes: Any) -> Callable[[F], F]:
+def model_argument[F: Callable[..., Any]](
+    name: str = "model", *, or_path: bool = False, **attributes: Any
+) -> Callable[[F], F]:
     return click.argument(name, shell_complete=_complete_model, callback=None if or_path else _no_path, **attributes)
 
 

@@ -61,7 +61,7 @@ def _when_ready(child: subprocess.Popen[bytes], key: str, log: IO[bytes]) -> Cli
     try:
         client = Client(Address(port=int(child.stdout.readline())), key)
         client.pannier_version(timeout_s=None)  # it waits in the listener's backlog until the server is up
-    except (ValueError, PannierError):
+    except ValueError, PannierError:
         with suppress(subprocess.TimeoutExpired):
             child.wait(_GRACE_S)
         log.seek(0)

@@ -2,22 +2,19 @@
 
 import os
 from contextlib import closing
-from typing import TypeVar
 
 import msgspec
 
 from pannier.child import Child, ChildFailedError
 from pannier.devices.environment import PROCESS_ENVIRONMENT
 
-T = TypeVar("T")
-
 DEADLINE_S = 30
 
 
-def list_devices(module: str, kind: type[T]) -> T | None:
+def list_devices[T](module: str, kind: type[T]) -> T | None:
     """The devices that a module prints, or None if it fails or is late."""
     try:
         with closing(Child(module, {**PROCESS_ENVIRONMENT, **os.environ})) as child:
             return msgspec.json.decode(child.last_line(DEADLINE_S), type=kind)
-    except (ChildFailedError, msgspec.DecodeError):
+    except ChildFailedError, msgspec.DecodeError:
         return None

@@ -55,7 +55,7 @@ def gpu_used_bytes() -> int:
     """What all processes together have in use on the GPU, or 0 if the driver does not say."""
     try:
         listing = subprocess.run(_LIST_GPUS, stdin=subprocess.DEVNULL, capture_output=True, timeout=_DEADLINE_S).stdout
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return 0
     return used_by_listing(listing)
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +16,6 @@ from pannier.fleet.measurements import MeasurementCache
 from pannier.planner.costs import Survey, Traits, Usage
 from pannier.planner.plan import HOST, ContextShape, Files, Placement, worker_of
 
-T = TypeVar("T")
 log = logging.getLogger("pannier.fleet")
 
 
@@ -81,7 +80,7 @@ class MeasuredCosts:
         """An adapter's tensors go where their layers are."""
         return self._adapter_bytes * layer_count // self.traits.layer_count
 
-    def _ask(self, question: Question, kind: type[T]) -> T:
+    def _ask[T](self, question: Question, kind: type[T]) -> T:
         if (answer := self._measurements.get(key := _key(question))) is None:
             answer = self._child(question.placement if isinstance(question, AskUsage) else Placement()).ask(question)
             self._measurements.put(key, answer)

@@ -27,7 +27,7 @@ class RunnerProcess(asyncio.SubprocessProtocol):
         self._log = bytearray()
 
     @classmethod
-    async def start(cls) -> "RunnerProcess":
+    async def start(cls) -> RunnerProcess:
         python, environment = own_python({**PROCESS_ENVIRONMENT, **os.environ})
         command = (python, "-P", "-m", "pannier.engine.programs.runner")
         # In a group of its own, Ctrl+C reaches only the server, which lets the answers finish.

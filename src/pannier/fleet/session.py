@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -14,8 +13,6 @@ from pannier.errors import PannierError, StalePromptError
 from pannier.fleet.channel import Channel, RunnerLostError
 from pannier.fleet.channels import RunnerConnection
 from pannier.fleet.policy import events
-
-R = TypeVar("R", bound=protocol.Reply)
 
 
 class Session:
@@ -72,7 +69,7 @@ class Session:
 
     async def generate(
         self, job: Job, retokenize: Callable[[], Awaitable[Prompt]] | None = None
-    ) -> AsyncGenerator[Output, None]:
+    ) -> AsyncGenerator[Output]:
         """Close the generator to cancel the answer."""
         generated: list[int] = []
         cached_tokens = None
@@ -99,7 +96,7 @@ class Session:
             finally:
                 connection.cancel(channel)
 
-    async def _ask(self, command: Callable[[int], protocol.Command], kind: type[R]) -> R:
+    async def _ask[R: protocol.Reply](self, command: Callable[[int], protocol.Command], kind: type[R]) -> R:
         while True:
             connection, channel = await self._open(command)
             try:

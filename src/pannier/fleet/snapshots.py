@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 from msgspec import msgpack
 
@@ -20,8 +19,6 @@ from pannier.fleet.policy.state import Key
 from pannier.fleet.tasks import Tasks
 from pannier.planner.plan import ContextShape, Files
 from pannier.settings import Settings
-
-T = TypeVar("T")
 
 _DEFAULT_LIMIT_BYTES = 8 << 30
 
@@ -123,5 +120,5 @@ class Snapshots:
         self._on_gone([snapshot_id for snapshot_id in pruned if snapshot_id not in self._held])
         done()
 
-    def _in_thread(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+    def _in_thread[T](self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._thread.submit(work, *arguments))

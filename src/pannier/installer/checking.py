@@ -28,5 +28,5 @@ def finds_gpu(libraries: Path) -> bool:
     try:
         with closing(Child("pannier.engine.programs.probe", environment)) as child:
             return bool(msgspec.json.decode(child.last_line(capabilities.DEADLINE_S)))
-    except (ChildFailedError, msgspec.DecodeError):
+    except ChildFailedError, msgspec.DecodeError:
         return False

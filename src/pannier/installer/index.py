@@ -96,5 +96,5 @@ def _uv_tables() -> Iterator[Table]:
 def _toml(path: Path) -> Table:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}

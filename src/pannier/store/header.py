@@ -126,7 +126,7 @@ def aligned(offset: int, alignment: int) -> int:
     return offset + -offset % alignment
 
 
-def _read_metadata(cursor: "_Cursor", count: int) -> tuple[dict[str, Any], dict[str, Field]]:
+def _read_metadata(cursor: _Cursor, count: int) -> tuple[dict[str, Any], dict[str, Field]]:
     metadata: dict[str, Any] = {}
     fields: dict[str, Field] = {}
     for _ in range(count):
@@ -139,7 +139,7 @@ def _read_metadata(cursor: "_Cursor", count: int) -> tuple[dict[str, Any], dict[
     return metadata, fields
 
 
-def _read_tensor(cursor: "_Cursor") -> Tensor:
+def _read_tensor(cursor: _Cursor) -> Tensor:
     name = cursor.string()
     (rank,) = cursor.unpack("<I")
     if rank > 4:

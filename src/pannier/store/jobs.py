@@ -57,7 +57,7 @@ class Line(Struct, frozen=True, omit_defaults=True):
     error_type: str = ""  # a name in pannier.errors
 
 
-async def run(job: Pull | Push | Create, store: Store, settings: Settings) -> AsyncGenerator[Progress, None]:
+async def run(job: Pull | Push | Create, store: Store, settings: Settings) -> AsyncGenerator[Progress]:
     """Closing the generator ends the job."""
     spec = JobSpec(job, str(store.root), str(store.cache_dir), settings.no_prune, settings.allowed_registries)
     async with _turns:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -19,8 +19,6 @@ from pannier.store.names import Name
 from pannier.store.trees import Entry, entry_at
 
 MAX_TEXT_LAYER_BYTES = 64 << 20
-
-T = TypeVar("T")
 
 
 class DamagedError(PannierError):
@@ -132,7 +130,7 @@ class StoredModel:
     def paths(self, kind: str) -> tuple[Path, ...]:
         return tuple(self._blobs.path(layer.digest) for layer in self.manifest.of_kind(kind))
 
-    def variant(self, digest: str) -> "StoredModel":
+    def variant(self, digest: str) -> StoredModel:
         """The child of this list that has the digest, or else the model itself."""
         others = [data for child, data in self.children.items() if child.digest == digest != self.digest]
         return StoredModel(self.parsed_name, others[0], {}, self._entry, self._blobs) if others else self
@@ -151,7 +149,7 @@ class StoredModel:
             with suppress(DamagedError):
                 getattr(self, layer)
 
-    def moved(self, move: Callable[[Path], Path]) -> "StoredModel":
+    def moved(self, move: Callable[[Path], Path]) -> StoredModel:
         """The same model with its GGUFs at other paths."""
         other = copy.copy(self)
         other.shards, other.adapters = tuple(map(move, self.shards)), tuple(map(move, self.adapters))
@@ -183,7 +181,7 @@ class StoredModel:
     def _texts(self, kind: str) -> tuple[str, ...]:
         return tuple(self._read(layer).decode(errors="replace") for layer in self.manifest.of_kind(kind))
 
-    def _json(self, layer: Layer, shape: type[T]) -> T:
+    def _json[T](self, layer: Layer, shape: type[T]) -> T:
         try:
             return msgspec.json.decode(self._read(layer), type=shape)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -29,9 +29,9 @@ class _Part(msgspec.Struct, rename="camel"):
     schema_version: int = 2
     media_type: str = ""
     digest: str = ""
-    config: "_Part | None" = None
-    layers: "list[_Part] | None" = None
-    manifests: "list[_Part] | None" = None
+    config: _Part | None = None
+    layers: list[_Part] | None = None
+    manifests: list[_Part] | None = None
 
 
 @dataclass(slots=True)

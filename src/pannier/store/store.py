@@ -129,7 +129,7 @@ class Store:
         """The digits of the blobs that these files lead to; None if one of them is not understood."""
         try:
             return {digits for path in paths for digits in references.blobs_of(Path(path), self.blobs.folder)}
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
 
     def _free(self, candidates: set[str] | None) -> str:

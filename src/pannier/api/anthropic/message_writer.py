@@ -33,7 +33,7 @@ class MessageWriter:
         ending = _ending(done, called=bool(delta.tool_calls))
         return {**self._head, "content": blocks, **ending, "usage": _usage(done.usage)}
 
-    async def stream(self, events: Events) -> AsyncGenerator[bytes, None]:
+    async def stream(self, events: Events) -> AsyncGenerator[bytes]:
         async with aclosing(events):
             async for each in events:
                 if type(each) is Delta:

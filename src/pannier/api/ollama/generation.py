@@ -161,7 +161,7 @@ class _Writer:
             return self.chunk(delta) | {"_debug_info": {"rendered_template": done.rendered, **images}}
         return self.chunk(delta) | {"done": True, "done_reason": done.reason} | _metrics(done)
 
-    async def lines(self, events: Events) -> AsyncGenerator[bytes, None]:
+    async def lines(self, events: Events) -> AsyncGenerator[bytes]:
         async with aclosing(events):
             async for event in events:
                 if type(event) is Delta:

@@ -86,7 +86,7 @@ def _variant(request: Request, number: int) -> Request:
 
 async def _chunks(
     body: Choosing, head: dict[str, Any], answers: list[Events], writers: list[Writer]
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[bytes]:
     usages = [Usage()] * len(answers)
     async with aclosing(interleaved(answers)) as events:
         async for index, event in events:

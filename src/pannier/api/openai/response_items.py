@@ -85,7 +85,7 @@ class Item(Struct, omit_defaults=True):
     def _summary(self) -> str:
         try:
             return msgspec.json.decode(self.encrypted_content, type=Summary).summary
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             raise InvalidRequestError(
                 "a compaction item was made by another server and cannot be read here; "
                 "send the conversation that it stands for, or start a new one"

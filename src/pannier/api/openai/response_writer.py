@@ -59,7 +59,7 @@ class ResponseWriter:
         list(itertools.chain(self._add(delta), self._finish(done)))
         return self._response
 
-    async def stream(self, events: Events) -> AsyncGenerator[bytes, None]:
+    async def stream(self, events: Events) -> AsyncGenerator[bytes]:
         try:
             async with aclosing(events):
                 async for each in events:

@@ -44,7 +44,7 @@ class Sampled(Struct):
     def _think(self, *efforts: fields.Effort | None) -> bool | str | None:
         return fields.think(*efforts, self.think, fields.thinking_in(self.chat_template_kwargs))
 
-    def _schema(self, format: "Format") -> dict[str, Any] | None:
+    def _schema(self, format: Format) -> dict[str, Any] | None:
         outputs = self.structured_outputs
         fields.refuse(
             "describe the answer with a JSON Schema instead",

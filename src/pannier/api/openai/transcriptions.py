@@ -87,7 +87,7 @@ def _request(fields: dict[str, str], file: bytes) -> Request:
     return Request(fields.get("model", ""), messages, {"temperature": temperature}, think=False, truncate=False)
 
 
-async def _transcript(events: Events) -> AsyncGenerator[dict[str, Any], None]:
+async def _transcript(events: Events) -> AsyncGenerator[dict[str, Any]]:
     """The events of a streamed reply. No reply has a place to say that it was cut short, so that is an error."""
     pieces: list[str] = []
     async with aclosing(events):
@@ -104,7 +104,7 @@ async def _transcript(events: Events) -> AsyncGenerator[dict[str, Any], None]:
                 yield {"type": "transcript.text.done", "text": "".join(pieces).strip(), "usage": _usage(event.usage)}
 
 
-async def _chunks(events: AsyncGenerator[dict[str, Any], None]) -> AsyncGenerator[bytes, None]:
+async def _chunks(events: AsyncGenerator[dict[str, Any]]) -> AsyncGenerator[bytes]:
     async with aclosing(events):
         async for event in events:
             yield data(event)

@@ -20,8 +20,8 @@ class _Block:
     """One branch of an `if`, `range` or `with`; or, with no body, any other action."""
 
     action: str
-    body: list["str | _Block"] = field(default_factory=list)
-    parent: "_Block | None" = None
+    body: list[str | _Block] = field(default_factory=list)
+    parent: _Block | None = None
 
 
 def thinking(template: str) -> Thinking | None:

@@ -8,10 +8,8 @@ length and nothing is read twice, which keeps the time linear.
 import re
 from collections.abc import Callable, Generator
 from functools import lru_cache
-from typing import TypeVar
 
-T = TypeVar("T")
-Reader = Generator[None, None, T]
+type Reader[T] = Generator[None, None, T]
 
 _MOST_SPACE = 64  # between the words of a phrase
 _SPACE = re.compile(r"\s*")
@@ -120,7 +118,7 @@ class Stream:
         return "".join(pieces)
 
 
-def complete(reader: Reader[T]) -> T:
+def complete[T](reader: Reader[T]) -> T:
     """Run a reader of a stream that has ended, and so never waits."""
     try:
         next(reader)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pannier.chat.output.stream import MalformedError, Reader, Stream, T, complete
+from pannier.chat.output.stream import MalformedError, Reader, Stream, complete
 
 _DEEPEST = 64
 _WORD = re.compile(r"[\w.+-]*")
@@ -46,7 +46,7 @@ def read_pair(stream: Stream, sign: str, quote: str = "", depth: int = 0) -> Rea
     return key, (yield from read_value(stream, quote, depth))
 
 
-def read_items(stream: Stream, read_item: Callable[[], Reader[T]], close: str) -> Reader[list[T]]:
+def read_items[T](stream: Stream, read_item: Callable[[], Reader[T]], close: str) -> Reader[list[T]]:
     """Read items with commas between them, and the bracket that closes them."""
     items: list[T] = []
     while True:

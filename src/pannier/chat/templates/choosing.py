@@ -77,7 +77,7 @@ def jinja_template(text: str, bos: str, eos: str) -> JinjaTemplate:
 
 
 @lru_cache(maxsize=32)
-def go_template(text: str) -> "GoTemplate":
+def go_template(text: str) -> GoTemplate:
     budget.leave_loop()
     from pannier.chat.templates.go import GoTemplate  # slow to import, and most models never need it
 

@@ -73,7 +73,7 @@ class Printer:
             print(self._wrapper.feed(text) if self._wrapper else text, end="", flush=True)
 
 
-def print_reply(chunks: Generator[Json, None, None], display: Display) -> Json:
+def print_reply(chunks: Generator[Json], display: Display) -> Json:
     """Print a stream from generate or chat, and return it as the assistant's message."""
     printer = Printer(display)
     thoughts, words = [], []

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class Decoding:
     def __init__(
-        self, command: Generate, vocabulary: Vocabulary, grammar: "Grammar | None", hit_rates: list[float]
+        self, command: Generate, vocabulary: Vocabulary, grammar: Grammar | None, hit_rates: list[float]
     ) -> None:
         """An answer that another runner began goes on exactly as it would have."""
         self.job = job = command.job

@@ -79,7 +79,7 @@ class Inputs:
             raise InvalidRequestError("this model has no projector for images or audio; use a model that has one")
         return self._encoder.cells(media)
 
-    def _grammar(self, source: str) -> "Grammar":
+    def _grammar(self, source: str) -> Grammar:
         from pannier.engine.generate.grammars import Grammar, grammar_tokenizer
 
         with self._building:

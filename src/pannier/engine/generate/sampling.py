@@ -100,7 +100,7 @@ class Sampler:
 def _typical(probabilities: Logits, mass: float) -> Ids:
     """The indexes, ascending, of the tokens whose surprise is nearest the expected one."""
     surprise = -np.log(np.maximum(probabilities, 1e-30))
-    order = np.abs(surprise - probabilities @ surprise).argsort()
+    order: Ids = np.abs(surprise - probabilities @ surprise).argsort()
     return np.sort(order[: probabilities[order].cumsum().searchsorted(mass, "right") + 1])
 
 

@@ -1,11 +1,8 @@
 """Speculative decoding: drafts from a request's own n-grams, and how many draft tokens are worth verifying."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 from pannier.engine.schedule.cells import is_media
-
-Key = TypeVar("Key")
 
 # How many last tokens must match earlier text, and how often the token after such a match is right, at first sight.
 _MATCH_LENGTHS = (1, 2, 4, 8, 16)
@@ -71,7 +68,7 @@ def _grade(matched: int) -> int:
     return min(matched.bit_length(), len(_MATCH_LENGTHS)) - 1
 
 
-def draft_lengths(chances: Mapping[Key, list[float]], limit: int, cost: Callable[[int], float]) -> dict[Key, int]:
+def draft_lengths[Key](chances: Mapping[Key, list[float]], limit: int, cost: Callable[[int], float]) -> dict[Key, int]:
     """The draft lengths, over all the answers in a batch, that give the most tokens a second. Often none."""
     ranked = sorted(((chance, key) for key, row in chances.items() for chance in row), key=lambda pair: -pair[0])
     if not ranked:

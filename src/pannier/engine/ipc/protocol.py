@@ -187,7 +187,7 @@ class Refused(Message):
     reason: str
 
     @classmethod
-    def of(cls, request_id: int, error: errors.PannierError) -> "Refused":
+    def of(cls, request_id: int, error: errors.PannierError) -> Refused:
         return cls(request_id, type(error).__name__, str(error))
 
     def exception(self) -> errors.PannierError:

@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 from contextlib import suppress
-from multiprocessing import resource_tracker, shared_memory
+from multiprocessing import shared_memory
 from pathlib import Path
 from typing import Protocol
 
@@ -111,9 +111,7 @@ class Named:
     def __init__(self, address: Address, *, create: bool = False, owned: bool = False) -> None:
         self.address = address
         self._owned = owned
-        self._memory = shared_memory.SharedMemory(address.name, create, address.size)
-        if os.name == "posix" and not owned:  # or this process's end would remove it
-            resource_tracker.unregister(f"/{address.name}", "shared_memory")
+        self._memory = shared_memory.SharedMemory(address.name, create, address.size, track=owned)
 
     def view(self) -> memoryview:
         assert self._memory.buf is not None

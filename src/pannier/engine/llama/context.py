@@ -67,7 +67,7 @@ class Context:
         }
         return kinds.get(lib.llama_pooling_type(self.pointer), "last")
 
-    def sibling(self, shape: ContextShape) -> "Context":
+    def sibling(self, shape: ContextShape) -> Context:
         """Another context over the same weights and adapters."""
         other = copy.copy(self)
         other._open(shape)

@@ -29,7 +29,7 @@ def answer(line: bytes) -> Report:
     capabilities.assume(Report("", "", {each: "" for each in Capability if each != check}))
     try:
         _CHECKS[check](Toys(Path(folder)))
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         sys.exit(NO_ROOM)
     except (ValueError, TypeError, IndexError, OverflowError, RuntimeError) as error:  # what misread memory leads to
         raise RunnerError(str(error)) from error

@@ -39,7 +39,7 @@ class Sequence:
         del self.tokens[length:]
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.length <= length]
 
-    def branch(self, slot: int, length: int) -> "Sequence":
+    def branch(self, slot: int, length: int) -> Sequence:
         """A new sequence that shares the first cells of this one."""
         shared_tail = self.private_tail - (len(self.tokens) - length)
         if shared_tail > 0:

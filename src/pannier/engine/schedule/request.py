@@ -20,11 +20,11 @@ class ScheduledRequest:
     client: str = ""
     sequence: Sequence | None = None  # while it runs
     cached_tokens: int | None = None  # found in the cache when it first ran
-    follows: "tuple[ScheduledRequest, int] | None" = None  # a request that is prefilling this much of its prompt
-    waits_for: "list[ScheduledRequest] | None" = None  # those that ran when it was first found not to fit
+    follows: tuple[ScheduledRequest, int] | None = None  # a request that is prefilling this much of its prompt
+    waits_for: list[ScheduledRequest] | None = None  # those that ran when it was first found not to fit
 
     @classmethod
-    def of(cls, request_id: int, job: Job) -> "ScheduledRequest":
+    def of(cls, request_id: int, job: Job) -> ScheduledRequest:
         tokens = job.prompt.tokens[:]
         marks = {next_boundary(tokens, mark) for mark in job.prompt.marks or [len(tokens) - 1]}
         left = job.max_tokens

@@ -28,18 +28,18 @@ class Backoff:
     def is_exhausted(self) -> bool:
         return self.failed_loads >= _MOST_LOADS or self.unexplained_loads >= _MOST_UNEXPLAINED_LOADS
 
-    def after_failed_load(self, *, explained: bool) -> "Backoff":
+    def after_failed_load(self, *, explained: bool) -> Backoff:
         unexplained = self.unexplained_loads + (not explained)
         return replace(self, failed_loads=self.failed_loads + 1, unexplained_loads=unexplained)
 
-    def for_next_load(self) -> "Backoff":
+    def for_next_load(self) -> Backoff:
         return replace(self, failed_loads=0, unexplained_loads=0)
 
-    def after_stall(self, *, unexplained_load: bool) -> "Backoff":
+    def after_stall(self, *, unexplained_load: bool) -> Backoff:
         """It may only have been slow, and surely was if the workers that it seemed to wait for are alive."""
         return replace(self, slowness=self.slowness * (6 if unexplained_load else 1.5))
 
-    def after(self, plan: Plan, device_id: str, *, in_a_step: bool) -> "Backoff":
+    def after(self, plan: Plan, device_id: str, *, in_a_step: bool) -> Backoff:
         """Learn from a device's running out of memory."""
         if in_a_step and self.cuda_graphs and device_id in plan.placement.cuda_ids:
             return replace(self, cuda_graphs=False)

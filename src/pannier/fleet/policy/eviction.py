@@ -1,16 +1,13 @@
 """Which loaded models make way for another, and what the devices would look like without them."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from pannier.planner.plan import HOST, Device, Plan
 
-T = TypeVar("T")
 
-
-def fewest(candidates: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
+def fewest[T](candidates: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
     """Take candidates in their order until they are enough, then put back each that was not needed after all."""
     count = next((count for count in range(len(candidates)) if enough(list(candidates[:count]))), len(candidates))
     chosen = list(candidates[:count])

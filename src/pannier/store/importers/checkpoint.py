@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,7 +17,6 @@ from safetensors import SafetensorError, safe_open
 from pannier.errors import InvalidRequestError
 
 Floats = NDArray[np.float32]
-T = TypeVar("T")
 
 USE_GGUF = "use a GGUF of this model instead"
 
@@ -33,7 +32,7 @@ class Tensor:
     rows: Callable[[int, int], Floats]  # start and stop, on the first axis
     row_group: int = 1  # rows must be asked for in multiples of this
 
-    def map(self, change: Callable[[Floats], Floats], row_group: int = 1) -> "Tensor":
+    def map(self, change: Callable[[Floats], Floats], row_group: int = 1) -> Tensor:
         return replace(self, rows=lambda start, stop: change(self.rows(start, stop)), row_group=row_group)
 
 
@@ -53,7 +52,7 @@ class _Stored:
         return values.astype(np.float32)
 
 
-def parse(value: object, kind: type[T], file: str) -> T:
+def parse[T](value: object, kind: type[T], file: str) -> T:
     """Check the contents of one of the checkpoint's files against a type."""
     try:
         return msgspec.convert(value, kind)
@@ -96,13 +95,13 @@ class Checkpoint:
         except UnicodeDecodeError:
             raise InvalidRequestError(f"{file} is not UTF-8 text; save it as UTF-8") from None
 
-    def read(self, file: str, kind: type[T]) -> T:
+    def read[T](self, file: str, kind: type[T]) -> T:
         try:
             return parse(json.loads(self.read_text(file)), kind, file)
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"{file} is not valid JSON: {error}") from None
 
-    def read_optional(self, file: str, kind: type[T]) -> T:
+    def read_optional[T](self, file: str, kind: type[T]) -> T:
         """A missing file reads as an empty object."""
         return self.read(file, kind) if self.has(file) else parse({}, kind, file)
 

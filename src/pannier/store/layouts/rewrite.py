@@ -41,7 +41,7 @@ class Rewrite:
     tensors: dict[str, Piece] = field(default_factory=dict)
 
     @classmethod
-    def of_text(cls, source: Header, architecture: str | None = None) -> "Rewrite":
+    def of_text(cls, source: Header, architecture: str | None = None) -> Rewrite:
         """Everything but the encoders of images and audio, perhaps under another architecture's name."""
         rewrite = cls(source, architecture or source.architecture)
         rewrite.keys = dict(source.fields)
@@ -53,7 +53,7 @@ class Rewrite:
         return rewrite
 
     @classmethod
-    def of_encoders(cls, source: Header) -> "Rewrite":
+    def of_encoders(cls, source: Header) -> Rewrite:
         tensors = {t.name: whole(t) for t in source.tensors if t.name.startswith(ENCODER_PREFIXES)}
         return cls(source, "clip", {"general.architecture": "clip"}, tensors)
 
@@ -92,7 +92,7 @@ def joined(pieces: list[Piece]) -> Piece:
     return result if len({piece.type for piece in pieces}) == 1 else widened(result)
 
 
-def widened(piece: Piece, select: "Callable[[NDArray[Any]], NDArray[Any]]" = lambda values: values) -> Piece:
+def widened(piece: Piece, select: Callable[[NDArray[Any]], NDArray[Any]] = lambda values: values) -> Piece:
     """An untouched tensor in F32. `select` is given the flat values and returns those of `piece.shape`."""
 
     def rework(data: list[bytes]) -> bytes:

@@ -172,7 +172,7 @@ def _saved_parts(remote: Remote, path: Path) -> list[_Part]:
         parts = msgspec.json.decode(path.with_suffix(".parts").read_bytes(), type=list[_Part])
         if path.stat().st_size == remote.size and all(0 <= part.position <= part.end <= remote.size for part in parts):
             return parts
-    except (OSError, msgspec.DecodeError):
+    except OSError, msgspec.DecodeError:
         pass
     return [_Part(start, end) for start, end in remote.site.policy.parts(remote.size)]
 

@@ -95,7 +95,7 @@ class Registry(Site):
             self.require_success(response)
             try:
                 token = msgspec.json.decode(document(response), type=_Token).token
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except msgspec.DecodeError, UnicodeDecodeError:
                 return False
         self.authorization = f"Bearer {token}" if re.fullmatch(r"[!-~]+", token) else None
         return self.authorization is not None

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import httpx
 import msgspec
@@ -22,7 +21,6 @@ MAX_DOCUMENT_BYTES = 4 << 20  # of a manifest, a token or an error
 # Ollama's registry reads the first word, and withholds models that are too new for that version.
 _USER_AGENT = f"ollama/{OLLAMA_VERSION} ({platform.machine()} {platform.system().lower()}) pannier/{__version__}"
 
-T = TypeVar("T")
 Body = Callable[[], bytes | Iterable[bytes]]  # called again for each attempt
 
 
@@ -52,7 +50,7 @@ class Policy:
         step = min(max(-(-size // 16), self.min_part_bytes), 10 * self.min_part_bytes)
         return [(start, min(start + step, size)) for start in range(0, size, step)]
 
-    def retrying(self, attempt: Callable[[], T], advanced: Callable[[], int] = lambda: 0) -> T:
+    def retrying[T](self, attempt: Callable[[], T], advanced: Callable[[], int] = lambda: 0) -> T:
         """Call `attempt` until it succeeds. A failure after which `advanced()` is higher starts the count again."""
         failures = 0
         while True:
@@ -180,7 +178,7 @@ def refusal(response: httpx.Response) -> str:
     body = b"" if response.is_closed else document(response)
     try:
         message = str(msgspec.json.decode(body)["errors"][0]["message"])
-    except (msgspec.DecodeError, LookupError, TypeError, ValueError):
+    except msgspec.DecodeError, LookupError, TypeError, ValueError:
         message = body.decode(errors="replace") if response.status_code == 412 else ""  # Ollama's is plain text
     said = " ".join("".join(c if c.isprintable() else " " for c in message[:300]).split())
     return f"{response.url.host} answered {response.status_code}{said and ': '}{said}"

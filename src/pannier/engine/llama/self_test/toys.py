@@ -116,7 +116,7 @@ def require_logits(found: Floats, end: int, otherwise: str) -> None:
 @functools.cache
 def _logits() -> Floats:
     def times(name: str, rows: Floats) -> Floats:
-        return rows @ weights()[f"{name}.weight"].T.astype(np.float32)
+        return np.asarray(rows @ weights()[f"{name}.weight"].T.astype(np.float32))
 
     def normed(rows: Floats) -> Floats:
         return np.asarray(rows / np.sqrt(np.square(rows).mean(-1, keepdims=True) + 1e-6))
