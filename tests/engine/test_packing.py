@@ -70,3 +70,12 @@ def test_clients_take_turns_however_many_requests_each_has():
     backlog.add(5, [10, 10], "other")
 
     assert [backlog.pack(10, 1)[0].request for _ in range(5)] == [0, 5, 1, 5, 2]
+
+
+def test_passages_of_batch_priority_wait_for_all_others():
+    backlog = Backlog()
+    backlog.add(0, [10] * 3, "indexer", yields=True)
+    backlog.add(1, [10] * 3, "ann")
+
+    assert [[pick.request for pick in backlog.pack(20, 8)] for _ in range(4)] == [[1, 1], [1], [0, 0], [0]]
+    assert not backlog

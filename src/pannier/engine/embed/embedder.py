@@ -69,10 +69,10 @@ class Embedder:
             raise InvalidRequestError("this model gives embeddings and cannot rerank; use a reranker")
         return self._framing.frame(passages, min(passages.context_tokens, self.longest_tokens))
 
-    def submit(self, request_id: int, passages: list[Passage], client: str = "") -> None:
+    def submit(self, request_id: int, passages: list[Passage], client: str = "", yields: bool = False) -> None:
         rows = np.zeros((len(passages), self._width), np.float32)
         self._requests[request_id] = _Request(passages, rows, len(passages))
-        self._backlog.add(request_id, (len(passage.tokens) for passage in passages), client)
+        self._backlog.add(request_id, (len(passage.tokens) for passage in passages), client, yields)
 
     def cancel(self, request_id: int) -> None:
         self._requests.pop(request_id, None)

@@ -19,18 +19,22 @@ class Backlog:
     def __init__(self) -> None:
         self._waiting: dict[int, list[tuple[int, int]]] = {}  # in turn order: (length, passage), shortest first
         self._clients: dict[int, str] = {}
+        self._yielding: set[int] = set()
         self._tokens = 0
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, request: int, lengths: Iterable[int], client: str = "") -> None:
+    def add(self, request: int, lengths: Iterable[int], client: str = "", yields: bool = False) -> None:
         if passages := sorted((length, passage) for passage, length in enumerate(lengths)):
             self._waiting[request], self._clients[request] = passages, client
             self._tokens += sum(length for length, _ in passages)
+            if yields:
+                self._yielding.add(request)
 
     def remove(self, request: int) -> None:
         self._clients.pop(request, None)
+        self._yielding.discard(request)
         self._tokens -= sum(length for length, _ in self._waiting.pop(request, []))
 
     def pack(self, room: int, slots: int, lanes: int = 1) -> Sequence[Pick]:
@@ -38,12 +42,12 @@ class Backlog:
 
         Clients take turns to open a batch, and so do each client's requests, with their longest passage. So neither a
         small request nor a long passage waits for a large request to finish. The room left goes round the requests,
-        each giving its longest that fits.
+        each giving its longest that fits. Requests that yield get nothing while another waits.
         With several lanes the last batches are smaller, so that all lanes end together.
         """
         if lanes > 1:
             room = min(room, max(_LEAST_ROOM, self._tokens // (2 * lanes)))
-        order = list(self._waiting)
+        order = [request for request in self._waiting if request not in self._yielding] or list(self._waiting)
         for request in [*order[1:], order[0]]:
             if self._clients[request] == self._clients[order[0]]:
                 self._waiting[request] = self._waiting.pop(request)
@@ -59,7 +63,7 @@ class Backlog:
                 if passages:
                     order.append(request)
                 else:
-                    del self._waiting[request], self._clients[request]
+                    self.remove(request)
             if len(picks) == slots:
                 break
         return picks

@@ -73,6 +73,7 @@ class Job(Struct, frozen=True):
     thinking_budget: int | None = None  # after this many tokens, thinking_end is forced
     owner: str = ""  # only jobs of one owner share prefixes
     client: str = ""  # slots and prefill are shared fairly between clients
+    yields: bool = False  # of batch priority: it is paused while the runner has a job that does not yield
 
 
 class Choice(Struct, frozen=True, array_like=True):
@@ -105,6 +106,7 @@ class Passages(Struct, frozen=True):
     truncate: bool
     query: str | None = None
     client: str = ""
+    yields: bool = False  # as for a Job
 
 
 class Vectors(Struct, frozen=True):
