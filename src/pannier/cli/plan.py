@@ -19,6 +19,7 @@ def _sizes(text: str) -> list[int]:
 @click.option("--ram", type=parse_size, metavar="SIZE", help="Free memory of the host, in place of the real figure.")
 @click.option("--all", "every", is_flag=True, help="Compare every quantisation of hf.co/USER/REPOSITORY.")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, in bytes.")
+@click.option("--probed", hidden=True)  # the server's page gives its own reading of the devices
 def plan(
     model: str,
     projector: str | None,
@@ -27,12 +28,13 @@ def plan(
     ram: int | None,
     every: bool,
     as_json: bool,
+    probed: str | None,
 ) -> None:
     """Show where a model would go, without a server."""
     from pannier.cli import first_use, planning
 
     first_use.prepare_engine()
-    overrides = planning.Overrides(projector, num_ctx, devices, ram)
+    overrides = planning.Overrides(projector, num_ctx, devices, ram, probed)
     if every:
         from pannier.cli import comparing  # with the HTTP client, slow to import
 

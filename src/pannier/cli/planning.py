@@ -9,6 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from pannier.cli.display.terminal import printable, table
@@ -35,6 +36,7 @@ class Overrides(NamedTuple):
     num_ctx: int | None
     cards: list[int] | None
     ram: int | None
+    probed: str | None = None  # a list of devices, as JSON
 
 
 def show(model: str, overrides: Overrides, *, as_json: bool) -> None:
@@ -59,7 +61,9 @@ def make(
     """The plan, and the longest context under any placement. That is slow to find, so a plan that fits may skip it."""
     if overrides.projector:
         files = replace(files, projector=_gguf(Path(overrides.projector)), identity="")
-    if overrides.cards is None:
+    if overrides.probed:
+        devices = msgspec.json.decode(overrides.probed, type=list[Device])
+    elif overrides.cards is None:
         devices = placer.probe()
     else:
         devices, options = [*_imagined(overrides.cards), host.probe(settings.ram_bytes)], replace(options, devices=None)
