@@ -45,6 +45,7 @@ class Failure(Struct, frozen=True):
     status: int
     message: str
     code: str | None = None  # OpenAI's
+    quotes_answer: bool = False
 
     @property
     def type(self) -> str:
@@ -74,7 +75,9 @@ def explain(error: BaseException, settings: Settings) -> Failure:
     if isinstance(error, errors.PannierError):
         status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
         code = "context_length_exceeded" if isinstance(error, errors.PromptTooLongError) else None
-        return Failure(status, without_folders(str(error), settings), code)
+        return Failure(
+            status, without_folders(str(error), settings), code, isinstance(error, errors.InvalidAnswerError)
+        )
     if settings.debug:
         log.error("A request hit a bug.", exc_info=error)
     else:  # An exception's text may quote a prompt.

@@ -2,18 +2,19 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from urllib.parse import quote
 
+from pannier.api.events import EventLog
 from pannier.api.exchange import Exchange
 from pannier.api.metrics import Metrics
 from pannier.chat.request import Delta, Done, Event, Started, Usage
+from pannier.fleet.fleet import opened_requests
 
 log = logging.getLogger("pannier.requests")
 
-_POLLED_ROUTE = "/ui/state"
+_QUIET_ROUTES = ("/ui/state", "/ui/page/{name}")
 
 
 class Monitor(logging.Handler):
@@ -22,8 +23,8 @@ class Monitor(logging.Handler):
     def __init__(self, metrics: Metrics) -> None:
         super().__init__(logging.INFO)
         self.metrics = metrics
-        self.open: dict[Exchange, None] = {}  # requests for a model, oldest first
-        self.events: deque[logging.LogRecord] = deque(maxlen=50)
+        self.open: dict[Exchange, list[int]] = {}  # requests for a model, oldest first, with their ids in the fleet
+        self.events = EventLog()
         self._closed_output_tokens = 0
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -34,11 +35,11 @@ class Monitor(logging.Handler):
         return self._closed_output_tokens + sum(exchange.output_tokens for exchange in self.open)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.events.append(record)
+        self.events.add_record(record)
 
     def begin(self, exchange: Exchange, model: str) -> None:
         exchange.model = model
-        self.open[exchange] = None
+        opened_requests.set(self.open.setdefault(exchange, []))
 
     async def follow(self, exchange: Exchange, events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
         """Pass one answer's events on. Until its usage tells better, each delta counts as one token."""
@@ -69,7 +70,11 @@ class Monitor(logging.Handler):
         self._closed_output_tokens += exchange.output_tokens
         seconds = time.monotonic() - exchange.started_s
         self.metrics.request(route or "other", exchange.outcome, seconds)
-        log.log(logging.DEBUG if route == _POLLED_ROUTE else logging.INFO, "%s", describe(exchange, seconds))
+        if (failure := exchange.failure) and exchange.outcome >= 500:  # what the client got wrong may quote it
+            reason = "its answer broke a rule of its schema" if failure.quotes_answer else failure.message
+            subject = exchange.model or route or "the server"
+            self.events.add(f"A request to {subject} failed with {failure.status}: {reason}", alarming=True)
+        log.log(logging.DEBUG if route in _QUIET_ROUTES else logging.INFO, "%s", describe(exchange, seconds))
 
 
 def describe(exchange: Exchange, seconds: float) -> str:

@@ -1,6 +1,5 @@
 """The live page and the state that it polls. The state holds no prompt, key or address of a client."""
 
-import logging
 import math
 import time
 from importlib.resources import files
@@ -11,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pannier import __version__
+from pannier.api.events import Notice
 from pannier.api.exchange import Exchange
 from pannier.api.failures import without_folders
 from pannier.api.http import backend, json_reply
@@ -45,7 +45,7 @@ async def state(http: HttpRequest) -> Response:
             "open": len(monitor.open),
             "requests": list(map(_request, list(monitor.open)[:_MOST_REQUESTS])),
             "recoveries": parts.fleet.recoveries.total(),
-            "events": [_event(record, parts.settings) for record in reversed(monitor.events.copy())],
+            "events": [_event(notice, parts.settings) for notice in monitor.events.newest_first()],
         }
     )
 
@@ -76,10 +76,8 @@ def _request(exchange: Exchange) -> dict[str, Any]:
     }
 
 
-def _event(record: logging.LogRecord, settings: Settings) -> dict[str, Any]:
-    sentence = record.getMessage().partition("\n")[0]  # llama.cpp's own output may follow
-    alarming = record.levelno >= logging.WARNING
-    return {"time": record.created, "text": without_folders(sentence, settings), "alarming": alarming}
+def _event(notice: Notice, settings: Settings) -> dict[str, Any]:
+    return {"time": notice.time, "text": without_folders(notice.text, settings), "alarming": notice.alarming}
 
 
 routes = [

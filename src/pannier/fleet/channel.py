@@ -21,19 +21,24 @@ class Channel:
         self.id = channel_id
         self.request_id = request_id
         self.results: deque[Result] = deque()
-        self.needs_steps = False  # so the runner's loop must move, not only its side threads
+        self.command: type[protocol.Command] | None = None
+        self.tokens = 0  # that the runner has sent
         self.digests: set[bytes] = set()  # of the media that the runner keeps for it
         self._on_progress = on_progress
-        self._tokens = 0
         self._lost = False
         self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def needs_steps(self) -> bool:
+        """Whether the runner's loop must move, not only its side threads."""
+        return self.command in (protocol.Generate, protocol.Embed)
 
     def put(self, result: Result) -> None:
         self.results.append(result)
         self._wake()
-        if self._on_progress and isinstance(result, Output):
-            self._tokens += len(result.tokens)
-            if self._tokens >= PROGRESS_TOKENS:
+        if isinstance(result, Output):
+            self.tokens += len(result.tokens)
+            if self._on_progress and self.tokens >= PROGRESS_TOKENS:
                 notify, self._on_progress = self._on_progress, None
                 notify()
 

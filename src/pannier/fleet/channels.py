@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ class RunnerConnection:
 
     def __init__(self, send: Callable[[protocol.Command], None]) -> None:
         self.channels: dict[int, Channel] = {}
+        self.running: Collection[int] = ()  # the channels that have a slot, by the runner's latest word
         self.is_open = True
         self._send = send
         self._ids = itertools.count()
@@ -28,7 +29,7 @@ class RunnerConnection:
     ) -> Channel:
         channel = Channel(next(self._ids), request_id, on_progress)
         command = make(channel.id)
-        channel.needs_steps = isinstance(command, protocol.Generate | protocol.Embed)
+        channel.command = type(command)
         self.channels[channel.id] = channel
         self._send(self._without_data(command, channel) if isinstance(command, protocol.Generate) else command)
         return channel

@@ -3,16 +3,20 @@
 import asyncio
 import itertools
 import logging
+import socket
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from pannier.errors import PannierError
+from pannier.fleet.gauges import Gauges
 from pannier.fleet.load_options import configured_options, with_model_settings
+from pannier.fleet.overview import Node, running
 from pannier.fleet.placing import Placer
 from pannier.fleet.policy import effects, events
 from pannier.fleet.policy.decide import decide
@@ -21,7 +25,7 @@ from pannier.fleet.policy.state import Key, Limits, Phase, Standing, State
 from pannier.fleet.session import Session
 from pannier.fleet.snapshots import Snapshots
 from pannier.fleet.spare import Spare
-from pannier.fleet.status import Loaded
+from pannier.fleet.status import Loaded, Stage, stage
 from pannier.fleet.supervisor import Supervisor, Surroundings
 from pannier.fleet.tasks import Tasks, explained
 from pannier.planner.plan import LoadOptions
@@ -31,6 +35,9 @@ from pannier.store.model import StoredModel
 from pannier.store.store import Store
 
 log = logging.getLogger("pannier.fleet")
+
+# A task that sets a list here is told the id of each request that it, or a task that it starts, opens.
+opened_requests: ContextVar[list[int]] = ContextVar("opened_requests")
 
 
 @dataclass(slots=True)
@@ -48,6 +55,7 @@ class Fleet:
         self._settings, self._store = settings, store
         self._tasks, self._placer, self._spare = Tasks(), Placer(settings), Spare()
         self._snapshots = Snapshots(settings, self._tasks, self._tell, self._forget_snapshots)
+        self._gauges = Gauges(settings, self._tasks)
         self._around = Surroundings(settings, self._placer, self._snapshots, self._spare, self._tasks, self._tell)
         limits = Limits(
             configured_options(settings),
@@ -88,14 +96,19 @@ class Fleet:
         session = Session(next(self._ids), self._tell)
         self._sessions[session.id] = session
         self._resources.setdefault(key, _Resources(model)).stored = model
+        opened_requests.get([]).append(session.id)
+        failed = False
         try:
             options = with_model_settings(options, chosen)
             self._tell(events.Arrived(session.id, key, model.name, client, options, keep_alive_s, chosen.pinned))
             await session.connect()
             yield session
+        except Exception:
+            failed = True
+            raise
         finally:
             del self._sessions[session.id]
-            self._tell(events.Left(session.id))
+            self._tell(events.Left(session.id, failed))
             self._spare.note_use()
             if key not in self._state.models:  # it was refused at the door
                 self._resources.pop(key, None)
@@ -119,6 +132,21 @@ class Fleet:
                     Loaded(stored, runner.plan, runner.context_tokens, expires_at, requests, process.pid, allocated)
                 )
         return found
+
+    async def nodes(self, *, wait: bool = False) -> list[Node]:
+        """This machine, by a recent reading. A worker that serves a runner cannot be asked, and shows no free memory."""
+        busy = {id_ for _, runner in self._state.runners for id_ in runner.plan.placement.device_ids}
+        devices = await self._gauges.read(busy, self.snapshot_bytes, wait=wait)
+        return [Node(socket.gethostname(), devices, list(map(running, self.loaded())))]
+
+    def stage(self, request_id: int) -> Stage | None:
+        session = self._sessions.get(request_id)
+        return stage(self._state, request_id, session.connection) if session else None
+
+    @property
+    def interrupted(self) -> Counter[str]:
+        """The requests that have lost a runner, by whether they `resumed` or `failed`."""
+        return self._state.interrupted
 
     @property
     def queued(self) -> int:
@@ -214,8 +242,8 @@ class Fleet:
                 resources.supervisor.forget(snapshot_ids)
 
     async def _save_all(self) -> None:
-        running = [(each.supervisor, each.unloaded) for each in self._resources.values() if each.supervisor]
-        for supervisor, _ in running:
+        supervised = [(each.supervisor, each.unloaded) for each in self._resources.values() if each.supervisor]
+        for supervisor, _ in supervised:
             supervisor.stop()
-        for _, unloaded in running:
+        for _, unloaded in supervised:
             await unloaded.wait()

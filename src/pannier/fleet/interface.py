@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from pannier.fleet.overview import Node
 from pannier.fleet.session import Session
-from pannier.fleet.status import Loaded
+from pannier.fleet.status import Loaded, Stage
 from pannier.planner.plan import LoadOptions
 from pannier.settings import Settings
 from pannier.store.model import StoredModel
@@ -25,6 +26,13 @@ class FleetLike(Protocol):
     async def unload(self, model: StoredModel) -> None: ...
 
     def loaded(self) -> list[Loaded]: ...
+
+    async def nodes(self, *, wait: bool = False) -> list[Node]: ...
+
+    def stage(self, request_id: int) -> Stage | None: ...
+
+    @property
+    def interrupted(self) -> Counter[str]: ...
 
     @property
     def queued(self) -> int: ...

@@ -74,7 +74,7 @@ class Session:
         generated: list[int] = []
         cached_tokens = None
         while True:
-            connection, channel = await self._open(partial(protocol.Generate, job=job, generated=generated))
+            connection, channel = await self.send(partial(protocol.Generate, job=job, generated=generated))
             try:
                 while True:
                     output = await channel.get()
@@ -98,7 +98,7 @@ class Session:
 
     async def _ask[R: protocol.Reply](self, command: Callable[[int], protocol.Command], kind: type[R]) -> R:
         while True:
-            connection, channel = await self._open(command)
+            connection, channel = await self.send(command)
             try:
                 with suppress(RunnerLostError):
                     reply = await channel.get()
@@ -107,7 +107,7 @@ class Session:
             finally:
                 connection.cancel(channel)
 
-    async def _open(self, command: Callable[[int], protocol.Command]) -> tuple[RunnerConnection, Channel]:
+    async def send(self, command: Callable[[int], protocol.Command]) -> tuple[RunnerConnection, Channel]:
         connection = await self.connect()
         on_progress = partial(self._tell, events.Progressed(self.id)) if self._runners > 1 else None
         return connection, connection.ask(self.id, command, on_progress)

@@ -52,8 +52,17 @@ def progressed(state: State, ticket: Ticket) -> None:
         ticket.preemptions = 0
 
 
-def remove(state: State, ticket: Ticket) -> None:
+def left(state: State, ticket: Ticket, *, failed: bool) -> Iterator[Effect]:
+    """An interrupted request whose client left before the next runner had it has neither gone on nor failed."""
+    if ticket.interrupted and not failed and ticket.standing is Standing.ADMITTED:
+        state.interrupted["resumed"] += 1
+        yield effects.Log(f"An interrupted request to {state.models[ticket.key].name} went on with a new runner.")
+    _remove(state, ticket, failed=failed)
+
+
+def _remove(state: State, ticket: Ticket, *, failed: bool) -> None:
     model = state.models[ticket.key]
+    state.interrupted["failed"] += failed and ticket.interrupted
     del state.tickets[ticket.id], model.tickets[ticket.id]
     model.used_at = state.now
     if not model.tickets:
@@ -62,7 +71,7 @@ def remove(state: State, ticket: Ticket) -> None:
 
 
 def fail(state: State, ticket: Ticket, error: PannierError) -> Effect:
-    remove(state, ticket)
+    _remove(state, ticket, failed=True)
     return effects.Fail(ticket.id, error)
 
 

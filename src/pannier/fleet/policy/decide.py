@@ -17,8 +17,8 @@ def _apply(state: State, event: events.Event) -> Iterator[Effect]:
     match event:
         case events.Arrived():
             yield from admission.arrived(state, event)
-        case events.Left(request_id) if ticket := state.tickets.get(request_id):
-            admission.remove(state, ticket)
+        case events.Left(request_id, failed) if ticket := state.tickets.get(request_id):
+            yield from admission.left(state, ticket, failed=failed)
         case events.Resumed(request_id) if ticket := state.tickets.get(request_id):
             admission.resumed(state, ticket)
         case events.Progressed(request_id) if ticket := state.tickets.get(request_id):

@@ -45,6 +45,7 @@ class Left(Event, frozen=True):
     """A request is over, however it ended."""
 
     request_id: int
+    failed: bool = False
 
 
 class UnloadAsked(Event, frozen=True):

@@ -89,6 +89,8 @@ def exited(state: State, model: Model, runner: Runner, event: events.Exited) -> 
         yield effects.Log(f"Unloaded {model.name}.")
         return
     yield _learn(state, model, runner, event)
+    for ticket in admitted:
+        ticket.interrupted = True
     if runner.phase is Phase.LOADING:
         if (event.reason and not event.device_id) or model.backoff.is_exhausted:
             reason = event.reason or f"loading '{model.name}' failed: its runner {event.fate}; see the server's log"

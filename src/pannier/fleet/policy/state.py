@@ -49,6 +49,7 @@ class Ticket:
     admitted_at: float = 0.0
     crashes: int = 0  # since it last made progress
     crashes_alone: int = 0
+    interrupted: bool = False  # a runner has failed under it
     preemptions: int = 0  # since it last took up its answer again with little delay
 
     @property
@@ -162,6 +163,7 @@ class State:
     search: tuple[Claim, Question] | None = None  # one at a time, so that no two find the same free memory
     wake_at: float = math.inf
     recoveries: Counter[str] = field(default_factory=Counter)  # by cause
+    interrupted: Counter[str] = field(default_factory=lambda: Counter(resumed=0, failed=0))  # requests, by outcome
 
     @property
     def runners(self) -> list[tuple[Model, Runner]]:
