@@ -39,7 +39,8 @@ def test_pool_is_never_overdrawn_and_every_request_ends_with_its_own_answer(memo
         stem = rng.choice(stems)
         prompt = stem + [rng.randrange(3) for _ in range(rng.choice([1, 5, 50]))]
         length, marks = rng.choice([1, 6, 40]), rng.choice([[], [len(stem)]])
-        asked[world.add(prompt, length, rng.choice("aab"), marks, client=rng.choice("xxyz"))] = prompt, length
+        client = rng.choice("xxyz")
+        asked[world.add(prompt, length, rng.choice("aab"), marks, client=client, yields=client == "z")] = prompt, length
         if len(prompt) < 150:
             stems += [prompt[:-1], prompt + alone(prompt, length)]
         for _ in range(rng.choice([0, 0, 3, 30])):
@@ -175,6 +176,20 @@ def test_client_with_every_slot_gives_one_up_at_once_and_its_answer_goes_on_late
     assert other not in world.open
     world.finish()
     assert [world.answers[request] for request in crowd] == [alone([1, number], 100) for number in range(4)]
+
+
+@any_memory
+def test_batch_requests_pause_for_an_interactive_one_and_go_on_without_reading_again(memory):
+    world = Simulation(pool=2048, slots=4, **memory)
+    early = world.add([1] * 20, 30, client="nightly", yields=True)
+    world.step()
+    person, late = world.add([2] * 20, 5, client="ann"), world.add([3] * 20, 30, client="nightly", yields=True)
+    while person in world.open:
+        assert [chunk.request for chunk in world.step().chunks] == [person]
+    world.finish()
+
+    assert [world.answers[early], world.answers[late]] == [alone([1] * 20, 30), alone([3] * 20, 30)]
+    assert world.cells_read == 3 * 20 + 29 + 4 + 29
 
 
 def test_clients_get_equal_parts_of_the_prefill_however_many_prompts_each_has():

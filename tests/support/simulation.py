@@ -32,7 +32,7 @@ class Simulation:
         self.open = set()
         self.cells_read = 0
 
-    def add(self, tokens, answer_length=4, owner="", marks=(), context=10_000, shift_keep=None, client=""):
+    def add(self, tokens, answer_length=4, owner="", marks=(), context=10_000, shift_keep=None, **whose):
         job = Job(
             Prompt(list(tokens), list(marks)),
             Sampling(0),
@@ -40,7 +40,7 @@ class Simulation:
             answer_length,
             shift_keep,
             owner=owner,
-            client=client,
+            **whose,
         )
         request = ScheduledRequest.of(len(self.answers), job)
         self.answers[request] = []

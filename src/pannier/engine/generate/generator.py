@@ -147,7 +147,7 @@ class Generator:
                 outputs.append((chunk.request.id, output))
             rows, ranked = rows[chunk.outputs :], ranked[chunk.outputs :]
         if self._outbox.add(outputs, seconds, urgent or any(output.ending for _, output in outputs)):
-            self._pipe.send(Stepped(self._outbox.take()))
+            self._pipe.send(Stepped(self._outbox.take(), self._cache.demand()))
 
     def _rank(self, chunks: list[Chunk], rows: Logits) -> list[Ids]:
         """The largest logits of every row, if enough rows will be sampled from them to make that cheaper."""
@@ -157,7 +157,7 @@ class Generator:
     def _flush(self) -> None:
         """Send the tokens that were held. Anything slow, and any other word on a request, comes after this."""
         if outputs := self._outbox.take():
-            self._pipe.send(Stepped(outputs))
+            self._pipe.send(Stepped(outputs, self._cache.demand()))
 
     def _refuse(self, request: ScheduledRequest, error: PannierError) -> None:
         self.cancel(request.id)

@@ -164,6 +164,7 @@ class Failed(Message):
 
 class Stepped(Message):
     outputs: list[tuple[int, Output]]
+    held_tokens: int = 0  # of the pool, by the requests that run
 
 
 class Tokenized(Message):

@@ -130,7 +130,8 @@ class RunnerLoop:
         if not self._embedder:
             raise InvalidRequestError("this model does not embed; use an embedding model")
         passages = self._embedder.tokenize(command.passages)
-        self._admit(command.id, partial(self._embedder.submit, command.id, passages, command.passages.client))
+        client, yields = command.passages.client, command.passages.yields
+        self._admit(command.id, partial(self._embedder.submit, command.id, passages, client, yields))
 
     def _tokenize(self, command: protocol.Tokenize) -> None:
         def go_on() -> None:

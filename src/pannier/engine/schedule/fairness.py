@@ -43,6 +43,12 @@ class FairQueue:
         return {client for client in self._queues if held[client] + 1 < most}
 
 
+def must_yield(requests: Sequence[ScheduledRequest]) -> list[ScheduledRequest]:
+    """Those of batch priority, if there is any other."""
+    yielding = [request for request in requests if request.yields]
+    return yielding if len(yielding) < len(requests) else []
+
+
 def first_to_pause(running: Sequence[ScheduledRequest]) -> ScheduledRequest:
     """The newest request of the client with the most."""
     held = _held(running)

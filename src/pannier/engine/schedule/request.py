@@ -18,6 +18,7 @@ class ScheduledRequest:
     context_tokens: int
     shift_keep: int | None
     client: str = ""
+    yields: bool = False  # of batch priority
     sequence: Sequence | None = None  # while it runs
     cached_tokens: int | None = None  # found in the cache when it first ran
     follows: tuple[ScheduledRequest, int] | None = None  # a request that is prefilling this much of its prompt
@@ -30,9 +31,8 @@ class ScheduledRequest:
         left = job.max_tokens
         if job.shift_keep is None:
             left = min(left, job.context_tokens - len(tokens))
-        return cls(
-            request_id, job.owner, tokens, len(tokens), marks, left, job.context_tokens, job.shift_keep, job.client
-        )
+        limits = left, job.context_tokens, job.shift_keep
+        return cls(request_id, job.owner, tokens, len(tokens), marks, *limits, job.client, job.yields)
 
     @property
     def computed(self) -> int:

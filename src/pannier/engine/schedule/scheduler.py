@@ -39,6 +39,7 @@ class Scheduler:
         self.cache = cache
         self.running: list[ScheduledRequest] = []  # oldest first
         self.waiting = fairness.FairQueue()
+        self._deferred: list[ScheduledRequest] = []  # of batch priority, until no other runs or waits
         self.wanted_tokens = 0  # the pool that the last plan would have liked, if it was short
         self.required_tokens = 0  # the shortest request that is longer than the whole pool
         self._batch_tokens = batch_tokens
@@ -48,16 +49,24 @@ class Scheduler:
 
     def add(self, request: ScheduledRequest) -> None:
         self.waiting.add(request)
+        for yielding in fairness.must_yield([*self.running, *self.waiting]):
+            self.remove(yielding)
+            self._deferred.append(yielding)
 
     def remove(self, request: ScheduledRequest) -> None:
         if request.sequence:
             self._stop(request)
+        elif request in self._deferred:
+            self._deferred.remove(request)
         else:
             self.waiting.remove(request)
 
     def plan(self, prefill_budget: int, drafts: dict[ScheduledRequest, list[int]]) -> Step:
         """The next batch: a token and its draft for each request that decodes, then prefill up to its budget."""
         self.wanted_tokens = self.required_tokens = 0
+        if self._deferred and not (self.running or self.waiting):
+            while self._deferred:
+                self.waiting.add(self._deferred.pop(0))
         self._pause_until_all_fit()
         if self.waiting and not (self.wanted_tokens and self.running):
             self._admit()
