@@ -14,7 +14,7 @@ from pannier.fleet.fleet import opened_requests
 
 log = logging.getLogger("pannier.requests")
 
-_QUIET_ROUTES = ("/ui/state", "/ui/page/{name}")
+_QUIET_ROUTES = ("/ui/state", "/ui/models", "/ui/page/{name}")
 
 
 class Monitor(logging.Handler):

@@ -134,7 +134,7 @@ class Fleet:
         return found
 
     async def nodes(self, *, wait: bool = False) -> list[Node]:
-        """This machine, by a recent reading. A worker that serves a runner cannot be asked, and shows no free memory."""
+        """This machine, by a recent reading. A worker that serves a runner is not asked, and shows nothing free."""
         busy = {id_ for _, runner in self._state.runners for id_ in runner.plan.placement.device_ids}
         devices = await self._gauges.read(busy, self.snapshot_bytes, wait=wait)
         return [Node(socket.gethostname(), devices, list(map(running, self.loaded())))]
