@@ -140,6 +140,8 @@ class Supervisor:
                 self._watchdog.progressed()
                 for channel_id, output in outputs:
                     self.connection.deliver(channel_id, output, last=output.ending is not None)
+            case protocol.Running(ids):
+                self.connection.running = ids
             case protocol.Progress(slow):
                 self._watchdog.progressed(slow_next=slow)
                 self._blocked_watchdog.progressed(slow_next=slow)

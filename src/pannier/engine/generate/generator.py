@@ -9,7 +9,7 @@ from pannier.engine.generate.ranking import Ids, Logits, tops
 from pannier.engine.generate.snapshot_io import SnapshotIO
 from pannier.engine.generate.speculation import draft_lengths
 from pannier.engine.ipc.pipe import Pipe
-from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Stepped
+from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Running, Stepped
 from pannier.engine.ipc.work import Output
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.encoder import Encoder
@@ -44,6 +44,7 @@ class Generator:
         self._costs = StepCosts()
         self._outbox = Outbox()
         self._decodings: dict[int, Decoding] = {}
+        self._reported_running: list[int] = []
         self._asked, self._asked_at = _NO_NEED, 0.0
         self._worked_at = time.monotonic()
 
@@ -100,6 +101,9 @@ class Generator:
         step = scheduler.plan(budget, drafts)
         if scheduler.waiting or not all(len(chunk.cells) == chunk.outputs for chunk in step.chunks):
             self._flush()  # this step may be a long one, or none
+        if (running := [request.id for request in scheduler.running]) != self._reported_running:
+            self._reported_running = running
+            self._pipe.send(Running(running))
         if step.actions:
             self._act(step.actions)
         if scheduler.wanted_tokens or self._asked.wanted_tokens:

@@ -162,6 +162,12 @@ class Failed(Message):
     device_id: str | None = None
 
 
+class Running(Message):
+    """The requests that now have a slot. It is sent before the step, and only if they have changed."""
+
+    ids: list[int]
+
+
 class Stepped(Message):
     outputs: list[tuple[int, Output]]
     held_tokens: int = 0  # of the pool, by the requests that run
@@ -237,7 +243,7 @@ Command = (
     | Quit
 )
 Reply = Tokenized | Detokenized | Embedded | Refused
-Report = Reply | Progress | Ready | Failed | Stepped | PoolShort | Repaid | Saved | Wanted | Forget
+Report = Reply | Progress | Ready | Failed | Running | Stepped | PoolShort | Repaid | Saved | Wanted | Forget
 
 COMMANDS: msgpack.Decoder[Any] = msgpack.Decoder(Command)
 REPORTS: msgpack.Decoder[Any] = msgpack.Decoder(Report)
