@@ -73,6 +73,7 @@ enum llama_pooling_type {
 enum llama_flash_attn_type {
     LLAMA_FLASH_ATTN_TYPE_AUTO = -1, LLAMA_FLASH_ATTN_TYPE_DISABLED = 0, LLAMA_FLASH_ATTN_TYPE_ENABLED = 1
 };
+enum llama_context_type { LLAMA_CONTEXT_TYPE_MTP = 1 };
 enum llama_process_type { LLAMA_PROCESS_TYPE_DECODE = 1 };
 #define LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY 1
 
@@ -112,10 +113,14 @@ batch_p llama_batch_ext_init(context_p);
 void llama_batch_ext_free(batch_p), llama_batch_ext_clear(batch_p);
 int32_t llama_batch_ext_add_token(batch_p, int32_t, int32_t);
 int32_t llama_batch_ext_add_embd(batch_p, int32_t, struct llama_embd);
+bool llama_batch_ext_set_embd_state(batch_p, int32_t, struct llama_embd);
 bool llama_batch_ext_set_pos(batch_p, int32_t, const int32_t *);
 bool llama_batch_ext_set_output_logits(batch_p, int32_t, bool);
 int32_t llama_process(context_p, enum llama_process_type, batch_p);
 float *llama_get_logits(context_p), *llama_get_embeddings_seq(context_p, int32_t);
+void llama_set_embeddings_nextn(context_p, bool, bool);
+float *llama_get_embeddings_nextn(context_p);
+context_p llama_get_ctx_other(context_p);
 
 memory_p llama_get_memory(const struct llama_context *);
 void llama_memory_clear(memory_p, bool), llama_memory_seq_cp(memory_p, int32_t, int32_t, int32_t, int32_t);
@@ -124,6 +129,34 @@ size_t llama_state_get_size(context_p), llama_state_seq_get_size_ext(context_p, 
 size_t llama_state_get_data(context_p, uint8_t *, size_t), llama_state_set_data(context_p, const uint8_t *, size_t);
 size_t llama_state_seq_get_data_ext(context_p, uint8_t *, size_t, int32_t, uint32_t);
 size_t llama_state_seq_set_data_ext(context_p, const uint8_t *, size_t, int32_t, uint32_t);
+
+/* llama.cpp: samplers, which may add to its graphs, and what they ask of ggml */
+
+typedef struct llama_sampler *sampler_p;
+
+struct llama_sampler_data { tensor_p logits, probs, sampled, candidates; };
+struct llama_sampler_i {
+    void *name, *accept, *apply, *reset, *clone, *free;
+    bool (*backend_init)(sampler_p, buffer_type_p, uint32_t);
+    void *backend_accept;
+    void (*backend_apply)(sampler_p, struct ggml_context *, struct ggml_cgraph *, struct llama_sampler_data *);
+    void *backend_set_input;
+    void (*backend_reset)(sampler_p);
+    void *copy_state;
+    void *spare[16];
+};
+struct llama_sampler_chain_params { bool no_perf; };
+
+sampler_p llama_sampler_init(struct llama_sampler_i *, void *);
+struct llama_sampler_chain_params llama_sampler_chain_default_params(void);
+sampler_p llama_sampler_chain_init(struct llama_sampler_chain_params);
+void llama_sampler_chain_add(sampler_p, sampler_p), llama_sampler_free(sampler_p);
+bool llama_set_sampler(context_p, int32_t, sampler_p);
+
+tensor_p ggml_top_k(struct ggml_context *, tensor_p, int);
+tensor_p ggml_reshape_3d(struct ggml_context *, tensor_p, int64_t, int64_t, int64_t);
+void ggml_set_output(tensor_p), ggml_build_forward_expand(struct ggml_cgraph *, tensor_p);
+void ggml_backend_tensor_get(const struct ggml_tensor *, void *, size_t, size_t);
 
 /* mtmd: projectors */
 
