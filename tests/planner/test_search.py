@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from pannier.errors import InvalidRequestError
 from pannier.planner import reserves, search
 from pannier.planner.costs import Projector
-from pannier.planner.fitting import Fitter, grown
+from pannier.planner.drafts import grown
+from pannier.planner.fitting import Fitter
 from pannier.planner.plan import HOST, MIB, LoadOptions, describe
 from tests.planner.made_up import GIB, MadeUp, card, host
 

@@ -25,16 +25,21 @@ def list_models(prefix: str) -> None:
 def ps(prefix: str) -> None:
     """List the models in memory."""
     with connect() as client:
-        rows = [
+        models = _models(client, "/api/ps", prefix)
+        drafts = [model.get("plan", {}).get("draft") or "" for model in models]
+        rows: list[tuple[str, ...]] = [
             (
                 *_identity(model),
                 human.processor(model["size"], model.get("size_vram", 0)),
                 str(model.get("context_length", "")),
                 human.until(_seconds_to(model["expires_at"])),
             )
-            for model in _models(client, "/api/ps", prefix)
+            for model in models
         ]
-        print(table([("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *rows]))
+        rows.insert(0, ("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"))
+        if any(drafts):
+            rows = [(*row, draft) for row, draft in zip(rows, ["DRAFT", *drafts], strict=True)]
+        print(table(rows))
 
 
 def print_models(client: Client, prefix: str) -> None:

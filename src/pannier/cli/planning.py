@@ -5,6 +5,7 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -19,14 +20,15 @@ from pannier.errors import NotFoundError, PannierError
 from pannier.fleet.load_options import configured_options, with_model_settings
 from pannier.fleet.placing import Placer
 from pannier.planner.plan import Device, Files, LoadOptions, Plan, Share, describe
+from pannier.planner.reasons import on_draft
 from pannier.settings import Settings
-from pannier.store import layouts
+from pannier.store import drafts, layouts
 from pannier.store.header import HeaderError, read_header
 from pannier.store.store import Store
 from pannier.units import format_size
 
 _BAR_WIDTH = 60
-_PARTS = {"weights": "W", "cache": "K", "compute": "C", "projector": "P", "reserve": "R"}
+_PARTS = {"weights": "W", "cache": "K", "compute": "C", "projector": "P", "draft": "D", "reserve": "R"}
 
 
 class Overrides(NamedTuple):
@@ -70,6 +72,7 @@ def make(
     if overrides.ram is not None:
         devices[-1] = replace(devices[-1], free_bytes=overrides.ram, total_bytes=overrides.ram)
     plan = placer.plan(files, devices, replace(options, pool_tokens=overrides.num_ctx), 0)
+    plan = placer.drafted(files, plan, devices, options)
     longest = min(plan.context, plan.trained_tokens)
     if longest < plan.trained_tokens and (with_longest or not plan.fits):
         longest = max(longest, placer.largest_context(files, devices, options))
@@ -111,7 +114,8 @@ def _model(name: str, settings: Settings) -> Iterator[tuple[Files, LoadOptions]]
             main_gpu=asked.get("main_gpu"),
             batch_tokens=asked.get("num_batch"),
         )
-        yield layouts.runnable(stored, settings.cache_dir), options
+        runnable = partial(layouts.runnable, cache_dir=settings.cache_dir)
+        yield drafts.attached(stored, store.models, runnable), options
 
 
 def _gguf(path: Path) -> str:
@@ -129,7 +133,7 @@ def draw(plan: Plan, longest_tokens: int) -> str:
     bars = table([(share.name, f"[{_bar(share)}]", _usage(share)) for share in plan.shares])
     heading = ("", "layers", *(f"{part} {letter}" for part, letter in _PARTS.items()), "free .")
     figures = table([heading, *map(_figures, plan.shares)])
-    sentences = (*_summary(plan, longest_tokens), *plan.reasons)
+    sentences = (*_summary(plan, longest_tokens), *on_draft(plan), *plan.reasons)
     return "\n\n".join([bars, figures, "\n".join(textwrap.fill(printable(each), 120) for each in sentences)])
 
 

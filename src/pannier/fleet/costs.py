@@ -1,20 +1,20 @@
 """A model's costs for the planner: from the notebook where they are known, and otherwise from a dry run."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Self
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from pannier.devices.environment import PROCESS_ENVIRONMENT, runner_environment
 from pannier.engine.ipc import dry_runs
-from pannier.engine.ipc.dry_runs import AskAccepts, AskSurvey, AskTraits, AskUsage, DryRunner, Question
+from pannier.engine.ipc.dry_runs import AskAccepts, AskDraft, AskSurvey, AskTraits, AskUsage, DryRunner, Question
 from pannier.errors import RunnerError
 from pannier.fleet.measurements import MeasurementCache
 from pannier.planner.costs import Survey, Traits, Usage
-from pannier.planner.plan import HOST, ContextShape, Files, Placement, worker_of
+from pannier.planner.plan import HOST, ContextShape, Draft, Files, Placement, worker_of
 
 log = logging.getLogger("pannier.fleet")
 
@@ -65,11 +65,27 @@ class MeasuredCosts:
         counts[HOST] = self.traits.layer_count - sum(counts.values())
         return {key: replace(each, weights=each.weights + self._adapters(counts[key])) for key, each in usage.items()}
 
-    def _usage(self, placement: Placement, shape: ContextShape) -> dict[str, Usage]:
+    def measure_draft(self, draft: Draft, placement: Placement, shape: ContextShape) -> dict[str, int]:
+        source = self._files.draft
+        assert source
+        if draft.kind == "model":  # it is the same beside any model
+            placement, shape = draft.placement, draft.shape
+
+        def ask(usage: AskUsage) -> AskDraft:
+            names = dict(zip(dict(placement.layers), dict(usage.placement.layers), strict=True))
+            layers = tuple((names[device_id], count) for device_id, count in draft.placement.layers)
+            played = replace(draft, placement=replace(usage.placement, layers=layers))
+            return AskDraft(usage.placement, shape, played, source.files.identity if source.files else "")
+
+        return {key: sum(astuple(each)) for key, each in self._usage(placement, shape, ask).items()}
+
+    def _usage(
+        self, placement: Placement, shape: ContextShape, ask: Callable[[AskUsage], AskUsage] = lambda usage: usage
+    ) -> dict[str, Usage]:
         ids = [device_id for device_id, _ in placement.layers]
-        question = _question(placement, shape, real=ids)
+        question = ask(_question(placement, shape, real=ids))
         if self._measurements.get(_key(question)) is None:  # what a GPU once said beats what its stand-in says now
-            question = _question(placement, shape, real=self._reachable)
+            question = ask(_question(placement, shape, real=self._reachable))
         usage = self._ask(question, dict[str, Usage])
         names = [name for name, _ in question.placement.layers]
         return {

@@ -14,6 +14,7 @@ def configured_options(settings: Settings) -> LoadOptions:
         cache_type=settings.kv_cache_type,
         flash_attention=settings.flash_attention,
         spread=settings.sched_spread,
+        draft=settings.speculation,
     )
 
 

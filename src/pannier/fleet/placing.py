@@ -10,7 +10,7 @@ from pannier.devices.machine import Machine
 from pannier.fleet.costs import MeasuredCosts
 from pannier.fleet.measurements import MeasurementCache, measurements_name
 from pannier.fleet.policy import room
-from pannier.planner import blame, fitting, reserves, search
+from pannier.planner import blame, drafts, fitting, reserves, search
 from pannier.planner.plan import Device, Files, LoadOptions, Plan, is_cuda, worker_of
 from pannier.settings import Settings
 
@@ -38,10 +38,20 @@ class Placer:
         with self._costs(files) as costs:
             return search.plan(costs, self._with_reserves(files, devices), options, min_tokens)
 
+    def drafted(self, files: Files, plan: Plan, devices: Sequence[Device], options: LoadOptions) -> Plan:
+        """A plan that was made for these devices, with the model's draft if what it leaves of them holds that."""
+        if not (plan.fits and options.draft):
+            return plan
+        plan = replace(plan, reasons=(*plan.reasons, *files.notes))
+        if not files.draft:
+            return plan
+        with self._costs(files) as costs:
+            return drafts.with_draft(plan, files.draft, fitting.Fitter(costs, self._with_reserves(files, devices)))
+
     def grown(self, files: Files, plan: Plan, devices: Sequence[Device], pool_tokens: int) -> Plan | None:
         """The same placement with a larger pool, if the old context is freed first. Powers of two need no dry run."""
         with self._costs(files) as costs:
-            return fitting.grown(costs, plan, self._with_reserves(files, devices), pool_tokens)
+            return drafts.grown(costs, plan, self._with_reserves(files, devices), pool_tokens)
 
     def largest_context(self, files: Files, devices: Sequence[Device], options: LoadOptions) -> int:
         """The longest request under any placement, up to the trained length. No GPU is touched to find it."""
@@ -60,6 +70,7 @@ class Placer:
             partial(self.grown, files),
             partial(self.largest_context, files),
             partial(self.embeds, files),
+            partial(self.drafted, files),
         )
         devices = self.probe(leased, question.snapshot_bytes)
         return room.find(question, devices, planner, min(latest_tokens, _LARGEST_GUESSED_POOL))
@@ -112,7 +123,7 @@ class Placer:
 
 
 def _rehearsal_key(plan: Plan) -> str:
-    return f"rehearsed {plan.placement!r} {plan.shape!r}"
+    return f"rehearsed {plan.placement!r} {plan.shape!r} {plan.draft!r}"
 
 
 def _driver_key(device_id: str) -> str:

@@ -7,6 +7,7 @@ from pannier.engine.ipc import protocol
 from pannier.fleet.channels import RunnerConnection
 from pannier.fleet.policy.state import Phase, Standing, State
 from pannier.planner.plan import Plan
+from pannier.planner.reasons import on_draft
 from pannier.store.model import StoredModel
 from pannier.units import format_size
 
@@ -55,4 +56,4 @@ def summary(plan: Plan) -> str:
     shares = ", ".join(
         f"{share.layers} layers ({format_size(share.total)}) on {share.name}" for share in plan.shares if share.total
     )
-    return " ".join([f"{shares}, and a pool of {plan.shape.pool_tokens} tokens.", *plan.reasons])
+    return " ".join([f"{shares}, and a pool of {plan.shape.pool_tokens} tokens.", *on_draft(plan), *plan.reasons])

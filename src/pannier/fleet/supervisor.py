@@ -75,7 +75,7 @@ class Supervisor:
             case effects.Stop():
                 self.stop()
             case effects.Resize(_, plan):
-                self.send(protocol.Resize(plan.shape, plan.workspace_bytes))
+                self.send(protocol.Resize(plan.shape, plan.workspace_bytes, keep_draft=plan.draft is not None))
             case effects.KeepPool():
                 self.send(protocol.KeepPool())
             case effects.RefuseLonger(_, tokens, reason):
@@ -125,6 +125,7 @@ class Supervisor:
                 await around.snapshots.catalogue(self._kind),
                 around.snapshots.largest_bytes,
                 plan.workspace_bytes,
+                plan.draft,
             )
         )
         await asyncio.shield(self._loaded)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from pannier.planner.plan import ContextShape, Placement
+from pannier.planner.plan import ContextShape, Draft, Placement
 
 
 class Usage(Struct, frozen=True, array_like=True):
@@ -68,4 +68,8 @@ class Costs(Protocol):
 
     def measure(self, placement: Placement, shape: ContextShape) -> dict[str, Usage]:
         """By device id, the host included and the projector not."""
+        ...
+
+    def measure_draft(self, draft: Draft, placement: Placement, shape: ContextShape) -> dict[str, int]:
+        """The bytes that a draft adds to the model with this placement and shape. RunnerError if it does not load."""
         ...

@@ -10,6 +10,8 @@ from pannier.planner import reserves, shapes
 from pannier.planner.costs import Costs, Usage
 from pannier.planner.plan import HOST, ContextShape, Device, Placement, Plan, Share
 
+_RANKING_BUFFERS = 4  # once a device ranks the logits, llama.cpp sets aside three more buffers of their size
+
 
 @dataclass(frozen=True, slots=True)
 class Fitter:
@@ -46,6 +48,11 @@ class Fitter:
         shares = *others, replace(host, reserve=host.reserve + size)
         return replace(self._with_context(plan), shares=shares, workspace_bytes=size)
 
+    def grown(self, plan: Plan, pool_tokens: int) -> Plan | None:
+        """The same placement with a larger pool and no draft, if that fits."""
+        larger = self._resized(plan, shapes.padded(pool_tokens))
+        return replace(self.completed(larger), reasons=plan.reasons) if larger.fits else None
+
     def _with_context(self, plan: Plan) -> Plan:
         """Find the largest pool for a plan that fits, from dry runs at powers of two."""
         traits, pool = self.costs.traits, plan.shape.pool_tokens
@@ -78,6 +85,7 @@ class Fitter:
         on_host = device.id == HOST
         projector = traits.projector if placement.projector_device == device.id else None
         scratch = traits.projector.scratch.get(placement.image_max_tokens, 0) if traits.projector else 0
+        output_rows = shape.max_outputs * (_RANKING_BUFFERS if placement.layers else 1)
         return Share(
             device.id,
             device.name,
@@ -87,19 +95,17 @@ class Fitter:
             cache=usage.cache,
             compute=usage.compute,
             projector=projector.size_at(placement.image_max_tokens) if projector else 0,
-            reserve=device.reserve_bytes + (shape.max_outputs * traits.output_row_bytes + scratch if on_host else 0),
+            reserve=device.reserve_bytes + (output_rows * traits.output_row_bytes + scratch if on_host else 0),
         )
 
 
-def grown(costs: Costs, plan: Plan, devices: Sequence[Device], pool_tokens: int) -> Plan | None:
-    """A loaded plan with a larger pool, if that fits. The devices' free memory is what is left beside the plan."""
+def beside(costs: Costs, plan: Plan, devices: Sequence[Device]) -> Fitter | None:
+    """For a loaded plan, given what is free beside it: as if it gave its memory back. None if a device is gone."""
     known = {device.id: device for device in devices}
     if any(share.id not in known for share in plan.shares):
         return None
     shared = sum(share.total for share in plan.shares if known[share.id].shares_host)
-    fitter = Fitter(costs, [_without(known[share.id], share, shared) for share in plan.shares])
-    larger = fitter.check(plan.placement, replace(plan.shape, pool_tokens=shapes.padded(pool_tokens)))
-    return replace(fitter.completed(larger), reasons=plan.reasons) if larger.fits else None
+    return Fitter(costs, [_without(known[share.id], share, shared) for share in plan.shares])
 
 
 def _without(device: Device, share: Share, shared_bytes: int) -> Device:

@@ -8,6 +8,7 @@ HOST = "CPU"
 MIB = 1 << 20
 
 Kind = Literal["host", "gpu", "worker", "imagined"]
+DraftKind = Literal["model", "own head", "side head"]  # a smaller model, or an MTP head in the weights or beside them
 
 
 def is_cuda(device_id: str) -> bool:
@@ -53,6 +54,7 @@ class LoadOptions(Struct, frozen=True):
     flash_attention: bool | None = None
     pool_tokens: int | None = None  # exactly this pool, up to the trained length, however much more would fit
     spread: bool = False
+    draft: bool = True
 
 
 class ContextShape(Struct, frozen=True):
@@ -100,10 +102,25 @@ class Share(Struct, frozen=True):
     compute: int = 0
     projector: int = 0
     reserve: int = 0
+    draft: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.compute + self.projector + self.reserve
+        return self.weights + self.cache + self.compute + self.projector + self.reserve + self.draft
+
+
+class Draft(Struct, frozen=True):
+    """How a model's draft is loaded. A head that is part of the weights has their placement."""
+
+    name: str
+    kind: DraftKind
+    placement: Placement
+    shape: ContextShape
+
+    @property
+    def detachable(self) -> bool:
+        """Whether a runner can free it without loading its model again."""
+        return self.kind != "own head"
 
 
 class Plan(Struct, frozen=True):
@@ -117,6 +134,7 @@ class Plan(Struct, frozen=True):
     reasons: tuple[str, ...] = ()
     trained_tokens: int = 0
     workspace_bytes: int = 0  # a part of the host's reserve
+    draft: Draft | None = None
 
     @property
     def host_share(self) -> Share:
@@ -132,13 +150,24 @@ class Files(Struct, frozen=True):
     overrides: tuple[tuple[str, int | float | str], ...] = ()  # GGUF keys, and the values to read in their place
     more_weights: tuple[str, ...] = ()  # the further shards of a split GGUF
     identity: str = ""  # the same for the same contents, wherever the files lie
+    draft: DraftSource | None = None
+    notes: tuple[str, ...] = ()  # for the operator, on drafts that cannot be used
+
+
+class DraftSource(Struct, frozen=True):
+    """What can draft tokens for a model."""
+
+    name: str
+    kind: DraftKind
+    files: Files | None = None  # none for its own head
 
 
 def describe(plan: Plan) -> dict[str, Any]:
     """The JSON of `pannier plan --json` and of /api/ps."""
-    columns = ("name", "capacity", "layers", "weights", "cache", "compute", "projector", "reserve")
+    columns = ("name", "capacity", "layers", "weights", "cache", "compute", "projector", "reserve", "draft")
     return {
         "fits": plan.fits,
         "context": min(plan.context, plan.trained_tokens or plan.context),
         "devices": [{column: getattr(share, column) for column in columns} for share in plan.shares],
+        "draft": plan.draft and plan.draft.name,
     }

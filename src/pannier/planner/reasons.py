@@ -14,6 +14,11 @@ def explain(plan: Plan, fitter: Fitter, options: LoadOptions) -> tuple[str, ...]
     return (*main, *_detail(plan, fitter), *problems, *_cache(plan, fitter, options))
 
 
+def on_draft(plan: Plan) -> Iterator[str]:
+    if plan.draft:
+        yield f"Drafts come from {plan.draft.name}, which takes {format_size(sum(s.draft for s in plan.shares))}."
+
+
 def _shortfall(plan: Plan, fitter: Fitter) -> str:
     needed = sum(share.total for share in plan.shares)
     free = ", ".join(f"{format_size(device.free_bytes)} on {device.name}" for device in fitter.devices)

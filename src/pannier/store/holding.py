@@ -4,11 +4,12 @@ A runner opens its files again whenever it grows or restarts. It gets hard links
 """
 
 import logging
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
 from pannier.planner.plan import Files
-from pannier.store import disk, layouts, staging
+from pannier.store import disk, drafts, layouts, staging
 from pannier.store.blobs import Blobs
 from pannier.store.model import StoredModel
 
@@ -27,13 +28,19 @@ class Held:
         self._cleanup.close()
 
 
-def hold(model: StoredModel, blobs: Blobs, cache_dir: Path) -> Held:
+def hold(model: StoredModel, others: Callable[[], Iterable[StoredModel]], blobs: Blobs, cache_dir: Path) -> Held:
+    """The files of its draft, which may be one of the `others`, are held with it."""
     model.read_ahead()
     with ExitStack() as cleanup:
-        cleanup.callback(_forget_if_removed, model.weights, cache_dir)
-        with model.reading("its weights"):
-            linked = model.moved(_Links(blobs.staging, cleanup).add)
-        files = layouts.runnable(model, cache_dir, _Links(layouts.held_folder(cache_dir), cleanup).add, linked)
+        links, copies = _Links(blobs.staging, cleanup), _Links(layouts.held_folder(cache_dir), cleanup)
+
+        def runnable(each: StoredModel) -> Files:
+            cleanup.callback(_forget_if_removed, each.weights, cache_dir)
+            with each.reading("its weights"):
+                linked = each.moved(links.add)
+            return layouts.runnable(each, cache_dir, copies.add, linked)
+
+        files = drafts.attached(model, others, runnable)
         return Held(files, cleanup.pop_all())
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from pannier.errors import BusyError, InvalidRequestError, NotFoundError, PannierError
 from pannier.store import disk, lists, shards
 from pannier.store.blobs import Blobs
 from pannier.store.header import Header, HeaderError
-from pannier.store.manifest import Config, Layer, digest_hex, parse_manifest
+from pannier.store.manifest import LAYER_PREFIX, Config, Layer, digest_hex, parse_manifest
 from pannier.store.names import Name
 from pannier.store.trees import Entry, entry_at
 
@@ -59,7 +60,7 @@ class StoredModel:
     @cached_property
     def weights_key(self) -> tuple[tuple[str, ...], ...]:
         """Equal for models that can share a runner. Reads no file."""
-        kinds = ("model", "projector", "adapter")
+        kinds = ("model", "projector", "adapter", *(["draft"] if self.manifest.of_kind("draft") else []))
         return tuple(tuple(digest_hex(layer.digest) for layer in self.manifest.of_kind(kind)) for kind in kinds)
 
     @cached_property
@@ -83,6 +84,15 @@ class StoredModel:
     @cached_property
     def adapters(self) -> tuple[Path, ...]:
         return self.paths("adapter")
+
+    @property
+    def draft(self) -> StoredModel | None:
+        """Its DRAFT, as a model of its own."""
+        if not (layers := self.manifest.of_kind("draft")):
+            return None
+        weights = replace(layers[0], media_type=LAYER_PREFIX + "model")
+        document = msgspec.json.encode(replace(self.manifest, layers=(weights,)))
+        return StoredModel(self.parsed_name, document, {}, self._entry, self._blobs)
 
     @cached_property
     def template(self) -> str | None:

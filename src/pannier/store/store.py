@@ -44,7 +44,7 @@ class Store:
 
     def hold(self, model: StoredModel) -> holding.Held:
         """Files that llama.cpp loads and that outlive the model's removal. Blocks while it adapts them."""
-        return holding.hold(model, self.blobs, self.cache_dir)
+        return holding.hold(model, self.models, self.blobs, self.cache_dir)
 
     def put(self, name: Name, document: bytes) -> str:
         """Give the name to a manifest or a list, all at once, and remove the blobs that only its predecessor used."""

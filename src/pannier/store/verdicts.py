@@ -10,13 +10,12 @@ from pannier import llama_build
 from pannier.child import Child, ChildFailedError
 from pannier.devices.environment import PROCESS_ENVIRONMENT
 from pannier.errors import InvalidRequestError, PannierError
+from pannier.store import drafts
 from pannier.store.header import Header
 from pannier.store.layouts import rules
 from pannier.store.layouts.rewrite import Rewrite
 
 DEADLINE_S = 120
-
-_DRAFTS = ("dflash", "eagle3", "gemma4-assistant")  # architectures
 
 
 def require_runnable(name: str, header: Header, projector: Header | None) -> int:
@@ -29,7 +28,7 @@ def require_runnable(name: str, header: Header, projector: Header | None) -> int
         with rules.expected(source, name):
             rewrites |= {part: make(source) for part, make in makers.items()}
     architecture = rewrites["weights"].architecture if "weights" in rewrites else header.architecture
-    if architecture in _DRAFTS:
+    if architecture in (*drafts.ASSISTANTS, *drafts.UNDRIVEN):
         raise InvalidRequestError(
             f"model '{name}' is a draft ({architecture}), which only speeds up another model; pull that model instead"
         )

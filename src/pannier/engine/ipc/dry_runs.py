@@ -8,7 +8,7 @@ from msgspec import Struct
 from pannier.child import Child, ChildFailedError
 from pannier.errors import RunnerError
 from pannier.planner.blame import cause
-from pannier.planner.plan import ContextShape, Files, Placement
+from pannier.planner.plan import ContextShape, Draft, Files, Placement
 
 DEADLINE_S = 120  # for one answer; most take milliseconds, but a driver may be compiling its kernels
 
@@ -34,7 +34,14 @@ class AskUsage(Struct, frozen=True, tag=True, array_like=True):
     shape: ContextShape
 
 
-Question = AskTraits | AskAccepts | AskSurvey | AskUsage
+class AskDraft(AskUsage, frozen=True, tag=True, array_like=True):
+    """What a draft adds to that usage."""
+
+    draft: Draft
+    identity: str  # of the draft's files, so that an answer is not remembered for other ones
+
+
+Question = AskTraits | AskAccepts | AskSurvey | AskUsage | AskDraft
 
 
 class DryRunner:

@@ -6,7 +6,7 @@ from msgspec import Struct, msgpack
 
 from pannier import errors
 from pannier.engine.ipc.work import Facts, Job, Media, Output, Passages, Prompt, Vectors
-from pannier.planner.plan import ContextShape, Files, Placement
+from pannier.planner.plan import ContextShape, Draft, Files, Placement
 
 LENGTH_BYTES = 4
 
@@ -52,6 +52,8 @@ class Load(Message):
     snapshots: list[Snapshot]
     largest_snapshot_bytes: int  # that the server would keep
     workspace_bytes: int = 0
+    draft: Draft | None = None
+    device_sampling: bool | None = None  # None leaves it to the kind of device
 
 
 class KeepMedia(Message):
@@ -95,6 +97,7 @@ class Cancel(Message):
 class Resize(Message):
     shape: ContextShape
     workspace_bytes: int
+    keep_draft: bool = True
 
 
 class KeepPool(Message):

@@ -1,6 +1,8 @@
 """The child that measures. llama.cpp builds the real model, KV cache and graphs, and allocates none of them."""
 
 import functools
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 
 import msgspec
@@ -13,6 +15,7 @@ from pannier.engine.ipc.dry_runs import (
     CARD_STAND_IN,
     WORKER_STAND_IN,
     AskAccepts,
+    AskDraft,
     AskSurvey,
     AskTraits,
     AskUsage,
@@ -20,11 +23,12 @@ from pannier.engine.ipc.dry_runs import (
 )
 from pannier.engine.llama import estimates, loading, logged_sizes, projector_costs, tensor_files
 from pannier.engine.llama.context import Context
+from pannier.engine.llama.draft_context import DraftContext
 from pannier.engine.llama.model import Model
 from pannier.engine.llama.stand_ins import StandIn
 from pannier.errors import RunnerError
 from pannier.planner.costs import Survey, Traits, Usage
-from pannier.planner.plan import HOST, ContextShape, Files, Placement
+from pannier.planner.plan import HOST, ContextShape, Draft, Files, Placement
 
 _SURVEYOR = f"{CARD_STAND_IN}0"
 _SMALL = ContextShape(pool_tokens=256, slots=1, batch_tokens=32, max_outputs=32)
@@ -45,8 +49,15 @@ class Measurer:
                 return self._accepts(cache_type)
             case AskSurvey(shape):
                 return self._survey(shape)
+            case AskDraft(placement, shape, draft):
+                return {key: (size, 0, 0) for key, size in self._draft_bytes(placement, shape, draft).items()}
             case AskUsage(placement, shape):
                 return self._usage(placement, shape)
+
+    def close(self) -> None:
+        if self._loaded:
+            self._loaded.close()
+        self._loaded = None
 
     def _traits(self) -> Traits:
         model, projector = self._model(Placement()), self._files.projector
@@ -87,6 +98,22 @@ class Measurer:
         with self._context(placement, shape) as context:
             return dict(loading.allocated(context.pointer))
 
+    def _draft_bytes(self, placement: Placement, shape: ContextShape, draft: Draft) -> Counter[str]:
+        source = self._files.draft
+        assert source
+        if draft.kind == "model" and source.files:
+            with closing(Measurer(source.files)) as measurer:
+                return _totals(measurer._usage(placement, shape))
+        if not _can_measure(placement):
+            raise RunnerError("this build of llama.cpp does not tell how much memory a head takes")
+        alone = _totals(self._usage(placement, shape))
+        model = loading.load_model(self._files, placement, dry=True, with_head=draft.kind == "own head")
+        with closing(model), closing(Context(model, shape, 1, (), 0)) as context:
+            head = DraftContext(draft, self._files, context, dry=True)
+            sizes = _totals(loading.allocated(context.pointer)) + head.allocated() - alone
+            head.free()
+        return sizes
+
     def _estimate(self, shape: ContextShape) -> Survey:
         with self._context(Placement(), shape) as context:
             log, count, causal = loading.context_log(context.pointer), context.model.layer_count, context.causal
@@ -108,13 +135,16 @@ class Measurer:
 
     def _model(self, placement: Placement) -> Model:
         if self._loaded and self._loaded.placement != placement:
-            self._loaded.close()
-            self._loaded = None
+            self.close()
         if self._loaded is None:
             for name in filter(_is_stand_in, placement.device_ids):
                 _stand_in(name)
             self._loaded = loading.load_model(self._files, placement, dry=True)
         return self._loaded
+
+
+def _totals(usage: Mapping[str, tuple[int, ...]]) -> Counter[str]:
+    return Counter({device_id: sum(sizes) for device_id, sizes in usage.items()})
 
 
 def _is_stand_in(device_id: str) -> bool:

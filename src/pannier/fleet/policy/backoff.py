@@ -16,6 +16,7 @@ _MOST_UNEXPLAINED_LOADS = 3
 
 @dataclass(frozen=True, slots=True)
 class Backoff:
+    draft: bool = True
     cuda_graphs: bool = True
     batch_tokens: int | None = None
     ceilings: dict[str, int] = field(default_factory=dict)  # bytes: the most to ask of a device, whatever it reports
@@ -41,6 +42,8 @@ class Backoff:
 
     def after(self, plan: Plan, device_id: str, *, in_a_step: bool) -> Backoff:
         """Learn from a device's running out of memory."""
+        if plan.draft:
+            return replace(self, draft=False)
         if in_a_step and self.cuda_graphs and device_id in plan.placement.cuda_ids:
             return replace(self, cuda_graphs=False)
         strikes = self.strikes.get(device_id, 0) + 1
@@ -60,7 +63,8 @@ class Backoff:
         return [structs.replace(d, free_bytes=min(d.free_bytes, room.get(d.id, d.free_bytes))) for d in devices]
 
     def applied_to(self, options: LoadOptions) -> LoadOptions:
-        return structs.replace(options, batch_tokens=self.batch_tokens) if self.batch_tokens else options
+        batch_tokens = self.batch_tokens or options.batch_tokens
+        return structs.replace(options, batch_tokens=batch_tokens, draft=options.draft and self.draft)
 
     @property
     def environment(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from pannier.errors import PannierError
@@ -10,6 +10,7 @@ from pannier.fleet.policy import admission, effects, events
 from pannier.fleet.policy.effects import Effect
 from pannier.fleet.policy.room import Question, Room, SqueezedError, Tenant
 from pannier.fleet.policy.state import Claim, Growth, Key, Model, Phase, Runner, Standing, State
+from pannier.planner.drafts import without_draft
 
 SQUEEZE_WAIT_S = 20.0  # how long a request waits for other programs to give memory back
 _LOOK_EVERY_S = 1.0
@@ -110,7 +111,13 @@ def _tenants(state: State) -> tuple[Tenant, ...]:
         return runner.phase is not Phase.STOPPING, busy, model.key not in leaving, model.used_at
 
     return tuple(
-        Tenant(model.key, runner.plan, model.pinned and runner.is_ready, runner.is_ready and bool(model.tickets))
+        Tenant(
+            model.key,
+            runner.plan,
+            pinned=model.pinned and runner.is_ready,
+            busy=runner.is_ready and bool(model.tickets),
+            ready=runner.is_ready,
+        )
         for model, runner in sorted(state.runners, key=rank)
     )
 
@@ -124,6 +131,9 @@ def searched(state: State, outcome: Room | PannierError | None) -> Iterator[Effe
     in_vain = model.runner and claim.required_tokens >= model.runner.denied_tokens and not question.pending
     if in_vain and not (isinstance(outcome, PannierError) or (outcome and outcome.in_place)):
         outcome = SqueezedError("the model was placed for that many, and got no more")
+    if isinstance(outcome, Room) and outcome.drafts:
+        yield from _take_drafts(state, outcome.drafts)  # the claim is due again once they are gone
+        return
     if isinstance(outcome, Room) and not outcome.victims:
         yield from _grant(state, claim, model, question, outcome)
         return
@@ -137,6 +147,16 @@ def searched(state: State, outcome: Room | PannierError | None) -> Iterator[Effe
         claim.room, claim.deferred = outcome or claim.room, outcome is None
 
 
+def _take_drafts(state: State, keys: Collection[Key]) -> Iterator[Effect]:
+    for model, runner in state.runners:
+        if model.key in keys and runner.is_ready and (draft := runner.plan.draft):
+            runner.plan, runner.growth = without_draft(runner.plan), Growth.RESIZING
+            state.ledger.shrink(model.key, runner.plan)
+            yield effects.Log(f"{model.name} gives up its draft ({draft.name}), whose memory is needed.")
+            yield effects.Resize(model.key, runner.plan)
+    state.look_again()
+
+
 def _grant(state: State, claim: Claim, model: Model, question: Question, room: Room) -> Iterator[Effect]:
     runner = model.runner
     if runner and not room.in_place:
@@ -144,6 +164,8 @@ def _grant(state: State, claim: Claim, model: Model, question: Question, room: R
         return
     _withdraw(state, model.key)
     if runner:
+        dropped = ", in place of its draft" if runner.plan.draft and not room.plan.draft else ""
+        yield effects.Log(f"Growing the pool of {model.name} to {room.plan.shape.pool_tokens} tokens{dropped}.")
         runner.plan, runner.growth = room.plan, Growth.RESERVED
     else:
         denied_tokens = question.min_tokens if room.plan.shape.pool_tokens < question.min_tokens else math.inf

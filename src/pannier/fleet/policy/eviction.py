@@ -1,6 +1,7 @@
 """Which loaded models make way for another, and what the devices would look like without them."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -51,10 +52,29 @@ def available(
     return [replace(device, free_bytes=max(0, free(device))) for device in devices]
 
 
+def without_drafts(devices: Sequence[Device], plans: Iterable[Plan]) -> list[Device]:
+    """The devices once these plans have given up their drafts."""
+    freed = _by_device(devices, ((share.id, share.draft) for plan in plans for share in plan.shares))
+    return [replace(device, free_bytes=device.free_bytes + freed[device.id]) for device in devices]
+
+
+def overdrawn(devices: Sequence[Device], plan: Plan) -> set[str]:
+    taken = _by_device(devices, ((share.id, share.total) for share in plan.shares))
+    return {device.id for device in devices if taken[device.id] > device.free_bytes}
+
+
+def _by_device(devices: Sequence[Device], sizes: Iterable[tuple[str, int]]) -> Counter[str]:
+    """What is on a device that shares the host's memory is on the host too."""
+    totals = Counter[str]()
+    for device_id, size in sizes:
+        totals[device_id] += size
+    totals[HOST] += sum(totals[device.id] for device in devices if device.shares_host)
+    return totals
+
+
 def after(devices: Sequence[Device], plan: Plan) -> list[Device]:
     """The devices once this plan has been loaded too."""
-    taken = {share.id: share.total for share in plan.shares}
-    taken[HOST] += sum(taken.get(device.id, 0) for device in devices if device.shares_host)
+    taken = _by_device(devices, ((share.id, share.total) for share in plan.shares))
     for device in devices:
         if device.kind == "worker" and device.id in taken:
             taken[device.id] = device.free_bytes

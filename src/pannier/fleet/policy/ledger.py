@@ -17,7 +17,8 @@ class Account:
     host_bytes: int  # with what it has on devices that share the host's memory
     # Until the runner has allocated it, no probe sees it: by device, with the copy of the KV cache that a growth needs.
     pending: dict[str, int]
-    copy_bytes: int = 0
+    on_host: Collection[str] = ()
+    copy_bytes: int = 0  # of host_bytes, freed by the time that it is settled
     loan_bytes: int = 0  # for checkpoints, and for snapshots on their way out
     cut_to: int | None = None  # the smaller loan that it has been told of, until it says that it is within it
 
@@ -60,8 +61,14 @@ class Ledger:
         total = copy_bytes + sum(share.total for share in plan.shares if share.id in on_host)
         pending = {share.id: max(0, share.total - before.get(share.id, 0)) for share in plan.shares}
         pending[HOST] = max(0, total - old.host_bytes)
-        self.accounts[holder] = Account(plan, total, pending, copy_bytes, old.loan_bytes, old.cut_to)
+        self.accounts[holder] = Account(plan, total, pending, on_host, copy_bytes, old.loan_bytes, old.cut_to)
         self.host_bytes = host_bytes
+
+    def shrink(self, holder: Hashable, plan: Plan) -> None:
+        """The runner is told to free a part of its plan. That counts as held until it is settled."""
+        account = self.accounts[holder]
+        kept = sum(share.total for share in plan.shares if share.id in account.on_host)
+        account.plan, account.copy_bytes = plan, account.host_bytes - kept
 
     def settle(self, holder: Hashable) -> None:
         """The runner has allocated its plan, and freed any copy."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pannier.errors import RunnerError
 from pannier.fleet.policy import admission, claims, effects, events
@@ -28,7 +29,6 @@ def allocate(state: State, model: Model, runner: Runner) -> Iterator[Effect]:
         yield effects.Start(model.key, runner.plan, runner.options, model.backoff)
     elif runner.is_ready and runner.growth is Growth.RESERVED:
         runner.growth = Growth.RESIZING
-        yield effects.Log(f"Growing the pool of {model.name} to {runner.plan.shape.pool_tokens} tokens.")
         yield effects.Resize(model.key, runner.plan)
 
 
@@ -92,7 +92,7 @@ def exited(state: State, model: Model, runner: Runner, event: events.Exited) -> 
     for ticket in admitted:
         ticket.interrupted = True
     if runner.phase is Phase.LOADING:
-        if (event.reason and not event.device_id) or model.backoff.is_exhausted:
+        if (event.reason and not (event.device_id or runner.plan.draft)) or model.backoff.is_exhausted:
             reason = event.reason or f"loading '{model.name}' failed: its runner {event.fate}; see the server's log"
             yield from admission.fail_load(state, model, runner.options, RunnerError(reason))
     elif not event.device_id:
@@ -112,6 +112,8 @@ def _learn(state: State, model: Model, runner: Runner, event: events.Exited) -> 
     if device_id:
         in_a_step = not loading and runner.growth is not Growth.RESIZING
         model.backoff = model.backoff.after(runner.plan, device_id, in_a_step=in_a_step)
+    if runner.plan.draft and (loading or any(ticket.crashes for ticket in model.tickets.values())):
+        model.backoff = replace(model.backoff, draft=False)  # it may be the cause, and nothing depends on it
     if event.cause == "stall":
         model.backoff = model.backoff.after_stall(unexplained_load=loading and not device_id)
     if loading:

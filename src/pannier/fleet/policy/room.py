@@ -1,5 +1,6 @@
 """Finds room for a model among those that are loaded. It only looks, and takes as long as its planner's dry runs."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from pannier.errors import BusyError, DoesNotFitError
 from pannier.fleet.policy import eviction
 from pannier.fleet.policy.backoff import Backoff
 from pannier.fleet.policy.ledger import cache_bytes
+from pannier.planner.drafts import without_draft
 from pannier.planner.plan import HOST, Device, LoadOptions, Plan
 
 SMALL_MODEL_BYTES = 1 << 30  # such a model runs well enough on the host that no busy one leaves for its sake
@@ -22,6 +24,7 @@ class Planner:
     grown: Callable[[Plan, Sequence[Device], int], Plan | None]
     largest_context: Callable[[Sequence[Device], LoadOptions], int]
     embeds: Callable[[], bool]
+    drafted: Callable[[Plan, Sequence[Device], LoadOptions], Plan] = lambda plan, _devices, _options: plan
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,7 @@ class Tenant:
     plan: Plan
     pinned: bool
     busy: bool
+    ready: bool = True  # for commands
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,7 @@ class Room:
     on_host: frozenset[str]  # the devices whose memory is the host's
     host_bytes: int  # all that the fleet can have of that
     in_place: bool = False  # it is the runner's own plan, with a larger pool
+    drafts: tuple[Hashable, ...] = ()  # the runners that must first give up their drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +75,22 @@ class SqueezedError(DoesNotFitError):
 
 
 def find(question: Question, probed: Sequence[Device], planner: Planner, likely_tokens: int = 0) -> Room | None:
-    """None, if the model must wait its turn. A load's pool holds `likely_tokens` too, where that costs nothing."""
-    search = _Search(question, probed, planner)
+    """None, if the model must wait its turn. A load's pool holds `likely_tokens` too, where that costs nothing.
+
+    The drafts of other models count as free memory. Those that are in the way of the result have to go first.
+    """
+    spared = {
+        tenant.key: dataclasses.replace(tenant, plan=without_draft(tenant.plan))
+        for tenant in question.tenants
+        if tenant.key != question.key and tenant.ready and without_draft(tenant.plan) != tenant.plan
+    }
+    drafted = {tenant.key: tenant.plan for tenant in question.tenants if tenant.key in spared}
+    lean = dataclasses.replace(question, tenants=tuple(spared.get(each.key, each) for each in question.tenants))
+    room = _find(lean, _Search(lean, eviction.without_drafts(probed, drafted.values()), planner), likely_tokens)
+    return room and _Search(question, probed, planner).among_drafts(room, drafted)
+
+
+def _find(question: Question, search: _Search, likely_tokens: int) -> Room | None:
     if question.wanted_tokens:
         if (room := search.in_place()) or question.pending or not question.min_tokens:
             return room
@@ -130,6 +149,25 @@ class _Search:
         if context < ideal.trained_tokens:
             context = max(context, self._planner.largest_context(emptied, self._options))
         return self._room(self._roomy(victims, min_tokens, likely_tokens), victims, min(context, ideal.trained_tokens))
+
+    def among_drafts(self, room: Room, drafted: Mapping[Hashable, Plan]) -> Room:
+        """Room that was found without other models' drafts: with those that must go, or else with its own draft."""
+        devices = self._without([tenant for tenant in self._others if tenant.key in room.victims])
+        if not (drafted and room.in_place):
+            short = eviction.overdrawn(devices, room.plan)
+        elif (real := self.in_place()) and real.plan.shape == room.plan.shape:
+            return real
+        else:
+            short = {share.id for share in room.plan.shares}
+        short |= room.on_host if short & room.on_host else set()
+        in_the_way = tuple(
+            key
+            for key, plan in drafted.items()
+            if key not in room.victims and any(share.draft and share.id in short for share in plan.shares)
+        )
+        if in_the_way or room.victims or room.in_place:
+            return dataclasses.replace(room, drafts=in_the_way)
+        return dataclasses.replace(room, plan=self._planner.drafted(room.plan, devices, self._options))
 
     def _modest_goal(self, ideal: Plan, evictable: list[Tenant], min_tokens: int) -> Plan | None:
         """What a small model settles for. An embedder leaves idle models too: it tends to take turns with them."""
