@@ -99,6 +99,38 @@ def test_custom_tool_is_called_with_text(openai_client, agent):
     assert (call.type, call.name, call.input) == ("custom_tool_call", "weather", "Tromsø")
 
 
+def test_custom_tools_grammar_overrules_the_model(openai_client, agent):
+    tool = {"type": "custom", "name": "weather", "format": {"type": "grammar", "syntax": "regex", "definition": "Oslo"}}
+
+    response = openai_client.responses.create(model=agent, input="Forecast", tools=[tool], tool_choice="required")
+
+    assert response.output[-1].input == "Oslo"
+
+
+def test_streamed_call_that_breaks_its_schema_is_never_sent(post):
+    city = {"type": "string", "not": {"pattern": "."}, "minLength": 1, "maxLength": 2}
+    parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+
+    reply = post(input="Forecast", tools=[WEATHER | {"parameters": parameters}], tool_choice="required", stream=True)
+
+    assert "function_call" not in reply.text
+    assert 'rule "not" at #/city' in events(reply)[-1]["response"]["error"]["message"]
+
+
+def test_only_what_open_responses_has_no_form_for_departs_from_it(openai_client, agent):
+    """It has no custom tools, and allows only null as the schema of a format. OpenAI's types need both."""
+    text = {"format": {"type": "json_schema", "name": "any", "schema": {"type": "object"}}}
+    tools = [{"type": "custom", "name": "weather"}]
+    create = openai_client.responses.with_raw_response.create
+    reply = create(model=agent, input="Forecast", text=text, tools=tools, tool_choice="required")
+    response = reply.parse().to_dict(mode="json")  # the client validates strictly
+
+    assert response["output"].pop()["type"] == "custom_tool_call"
+    assert response["text"]["format"]["schema"] == {"type": "object"}
+    response["text"]["format"]["schema"] = None
+    spec.ResponseResource.model_validate(response)
+
+
 def test_compaction_keeps_the_system_text_and_is_read_when_sent_back(post):
     history = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "long " * 100}]
 

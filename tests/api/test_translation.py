@@ -222,4 +222,4 @@ def test_openai_leaves_unset_sampling_to_the_model():
     ],
 )
 def test_strict_tool_constrains_calls_that_the_model_chooses_to_make(kind, tool):
-    assert translate(kind, messages=HELLO, input="hello", tools=[tool]).tool_choice == ToolChoice(strict=True)
+    assert translate(kind, messages=HELLO, input="hello", tools=[tool]).tools[0].strict

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from pannier.api import body
-from pannier.chat.request import Tool, ToolCall, ToolChoice
+from pannier.chat.request import TextGrammar, Tool, ToolCall, ToolChoice
 from pannier.errors import InvalidRequestError
 
 Mode = Literal["auto", "none", "required", "any", ""]
@@ -16,6 +16,7 @@ _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "r
 
 class _Grammar(Struct):
     definition: str = ""
+    syntax: Literal["lark", "regex"] = "lark"
 
 
 class _Format(_Grammar):
@@ -31,9 +32,11 @@ class Function(Struct):
 
     def with_text_input(self, name: str) -> Tool:
         """Models call only functions, so a custom tool is one whose single argument is the text."""
-        grammar = self.format and (self.format.grammar or self.format).definition
-        rule = f"`input` must follow this grammar:\n{grammar}" if grammar else ""
-        return Tool(name, "\n\n".join(filter(None, [self.description, rule])), _TEXT_INPUT)
+        given = self.format and (self.format.grammar or self.format)
+        if not given or not given.definition:
+            return Tool(name, self.description, _TEXT_INPUT)
+        description = f"{self.description}\n\n`input` must follow this grammar:\n{given.definition}".lstrip()
+        return Tool(name, description, _TEXT_INPUT, strict=True, grammar=TextGrammar(given.definition, given.syntax))
 
 
 class Definition(Function):
@@ -88,7 +91,7 @@ class Offer(Struct, frozen=True):
 def offer(offered: Sequence[Offered], choice: Choice, *, parallel: bool = True) -> Offer:
     """Tools that a provider would run, such as web search, are passed over unless the choice forces one."""
     mode, name, allowed = _read_choice(choice)
-    tools, custom, namespaces, strict = {}, set(), {}, False
+    tools, custom, namespaces = {}, set(), {}
     for namespace, each in _members(offered):
         full_name = qualified(namespace, each.fields.name)
         if allowed is not None and full_name not in allowed and namespace not in allowed:
@@ -97,16 +100,15 @@ def offer(offered: Sequence[Offered], choice: Choice, *, parallel: bool = True) 
             custom.add(full_name)
             tools[full_name] = each.fields.with_text_input(full_name)
         else:
-            tools[full_name] = Tool(full_name, each.fields.description, each.fields.parameters)
+            tools[full_name] = Tool(full_name, each.fields.description, each.fields.parameters, each.fields.strict)
         if namespace:
             namespaces[full_name] = namespace
-        strict = strict or each.fields.strict
     if not tools and mode == "required" and (offered or name):
         raise InvalidRequestError(
             "tool_choice demands a call, but the request has no function or custom tool for it, "
             "and this server runs no tools of its own; offer one, or set tool_choice to auto"
         )
-    chosen = ToolChoice(mode, name, parallel, strict and mode == "auto") if tools else ToolChoice()
+    chosen = ToolChoice(mode, name, parallel) if tools else ToolChoice()
     return Offer(tuple(tools.values()), chosen, frozenset(custom), namespaces)
 
 

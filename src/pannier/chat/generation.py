@@ -6,9 +6,8 @@ from time import perf_counter_ns
 from pannier.chat.answer import Answer
 from pannier.chat.intake import Accepted
 from pannier.chat.output.parser import Parser
-from pannier.chat.output.validation import validate
 from pannier.chat.prompting import Built
-from pannier.chat.request import Completion, Delta, Done, Usage
+from pannier.chat.request import Completion, Delta, Done, ToolCall, Usage
 from pannier.engine.ipc.work import Ending, Output
 from pannier.engine.schedule.cells import text_only
 from pannier.errors import RunnerError
@@ -25,7 +24,7 @@ class Generation:
         client_stops = () if asked is None else options.stop
         self._answer = Answer(parser, accepted.model_stops if asked is None or client_stops else (), client_stops)
         self._checks = built.constraint.checks
-        self._to_check: list[Delta] = []
+        self._document: list[str] = []
         self._prompt = built.prompt.tokens
         self._returns_context = isinstance(request.input, Completion) and not request.input.raw
         self._cached = self._drafted = self._accepted = 0
@@ -45,16 +44,20 @@ class Generation:
         if output.ending or answer.stop_string is not None:
             deltas += answer.finish()
             self.ended = output.ending if answer.stop_string is None else "stop"
-        if self._checks:
-            self._to_check += deltas
+        if self._checks.document is not None:
+            self._document += (delta.content for delta in deltas)
         return deltas
+
+    async def check(self, call: ToolCall) -> None:
+        """Comes before the call is sent: a client may act on it without waiting for the end of the stream."""
+        if call.name in self._checks.arguments:
+            await asyncio.to_thread(self._checks.check_call, call)
 
     async def done(self, session: Session) -> Done:
         if not self.ended:
             raise RunnerError("the model stopped without ending its answer; try again")
-        if self._checks:
-            whole = self.ended == "stop" and self._answer.stop_string is None
-            await asyncio.to_thread(validate, self._checks, self._to_check, whole=whole)
+        if self.ended == "stop" and self._answer.stop_string is None and (document := "".join(self._document)):
+            await asyncio.to_thread(self._checks.check_document, document)
         usage = Usage(
             prompt_tokens=len(self._prompt),
             cached_tokens=self._cached,

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from pannier.chat import budget, conversation, overflow, rendering
 from pannier.chat.intake import Accepted
-from pannier.chat.output.grammar import Constraint, constrain
+from pannier.chat.output.grammar import Constraint, constrain, needs_grammar
 from pannier.chat.rendering import Rendered
-from pannier.chat.request import Completion, Message, ToolChoice
+from pannier.chat.request import Completion, Message
 from pannier.chat.templates.choosing import go_template
 from pannier.engine.ipc.work import Media, Prompt
 from pannier.errors import InvalidRequestError, PromptTooLongError
@@ -144,7 +144,7 @@ class Prompter:
             budget=request.thinking_budget,
             continuing=rendered.continuing,
         )
-        compiles = request.schema is not None or request.tool_choice != ToolChoice()
+        compiles = needs_grammar(request.schema, request.tools, request.tool_choice)
         return await asyncio.to_thread(work) if compiles else work()
 
     def _open_thought(self, last: Message) -> str:

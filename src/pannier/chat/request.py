@@ -15,17 +15,23 @@ class ToolCall(Struct, frozen=True):
     id: str = ""
 
 
+class TextGrammar(Struct, frozen=True):
+    definition: str
+    syntax: Literal["lark", "regex"] = "lark"
+
+
 class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}  # a JSON Schema
+    strict: bool = False  # any call must fit the schema, even one that the model was free not to make
+    grammar: TextGrammar | None = None  # of a custom tool's one argument, `input`
 
 
 class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # with "required": this tool only
     parallel: bool = True
-    strict: bool = False  # with "auto": any call must fit its tool's schema
 
 
 class Message(Struct, frozen=True):

@@ -61,6 +61,8 @@ class Service:
                 async with aclosing(session.generate(job, partial(prompter.again, options.num_predict))) as outputs:
                     async for output in outputs:
                         for delta in generation.take(output):
+                            for call in delta.tool_calls:
+                                await generation.check(call)
                             yield delta
                         if generation.ended:
                             break

@@ -3,6 +3,7 @@ import random
 
 import jsonschema
 import pytest
+from msgspec.structs import replace
 
 from pannier.chat.output.families import FAMILIES
 from pannier.chat.output.formats import PLAIN
@@ -105,7 +106,7 @@ def test_auto_without_parallel_calls_allows_text_or_one_call(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_strict_auto_allows_text_or_calls_that_fit(family):
-    lark = grammar(family_format(family), tools=[WEATHER], choice=ToolChoice(strict=True))
+    lark = grammar(family_format(family), tools=[replace(WEATHER, strict=True)])
 
     assert accepts(lark, "It is sunny.")
     assert accepts(lark, CALLS[family])
@@ -113,7 +114,7 @@ def test_strict_auto_allows_text_or_calls_that_fit(family):
 
 
 def test_strict_auto_allows_several_calls_after_text():
-    lark = grammar(HERMES, tools=[WEATHER], choice=ToolChoice(strict=True))
+    lark = grammar(HERMES, tools=[replace(WEATHER, strict=True)])
 
     assert accepts(lark, "\n".join(["Let me see.", CALLS["hermes"], CALLS["hermes"]]))
 
@@ -268,9 +269,9 @@ def test_faulty_tool_schema_is_refused_only_when_exact_arguments_are_asked_for()
     call = '<tool_call>\n{"name": "tag", "arguments": {"tags": []}}\n</tool_call>'
 
     assert accepts(grammar(HERMES, tools=tools, choice=ToolChoice(parallel=False)), call)
-    for choice in (REQUIRED, ToolChoice(strict=True)):
+    for choice, strict in ((REQUIRED, False), (ToolChoice(), True)):
         with pytest.raises(InvalidRequestError, match='tool "tag" cannot be compiled at #/properties/tags'):
-            grammar(HERMES, tools=tools, choice=choice)
+            grammar(HERMES, tools=[replace(tools[0], strict=strict)], choice=choice)
 
 
 @pytest.mark.parametrize(

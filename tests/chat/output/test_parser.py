@@ -210,3 +210,9 @@ def test_work_grows_in_step_with_the_output(format, start, piece):
         return total
 
     assert work(1000) < 2.1 * work(500)
+
+
+def test_marked_list_with_no_calls_is_markup_and_a_bare_one_is_content():
+    assert parse(family_format("smollm2"), "<tool_call>[]</tool_call>", [WEATHER]) == Parsed()
+    assert parse(family_format("mistral-v3"), "None fits.[TOOL_CALLS][]", [WEATHER]) == Parsed(content="None fits.")
+    assert parse(family_format("llama-4"), "[]", [WEATHER]) == Parsed(content="[]")

@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
+from msgspec.structs import replace
 
 from pannier.chat.output.formats import PLAIN
 from pannier.chat.output.grammar import constrain
-from pannier.chat.output.validation import validate
-from pannier.chat.request import Delta, Tool, ToolCall, ToolChoice
+from pannier.chat.request import Tool, ToolCall
 from pannier.errors import InvalidAnswerError
-from tests.support.output import accepts, family_format
+from tests.support.output import WEATHER, accepts, family_format
 
 ZOD = json.loads(Path(__file__).with_name("zod_schemas.json").read_text("utf-8"))
 
@@ -33,7 +33,7 @@ def verdict(schema, value):
     if not accepts(constraint.grammar, text):
         return "grammar"
     try:
-        validate(constraint.checks, [Delta(content=text)], whole=True)
+        constraint.checks.check_document(text)
     except InvalidAnswerError as error:
         return str(error).split('"')[1]
     return None
@@ -101,14 +101,19 @@ def test_other_forms_and_rules_hold(schema, good, bad, stopper):
     assert [verdict(schema, value) for value in (good, bad)] == [None, stopper]
 
 
-def test_calls_are_checked_only_when_exact_arguments_are_asked_for():
-    tools = [Tool("tag", parameters={"properties": {"tags": {"uniqueItems": True}}})]
-    deltas = [Delta(tool_calls=(ToolCall("tag", {"tags": [1, 1]}),))]
-    loose, strict = (
-        constrain(family_format("qwen-xml"), "", tools=tools, choice=choice).checks
-        for choice in (ToolChoice(parallel=False), ToolChoice(strict=True))
-    )
+def test_calls_are_checked_only_for_the_tools_whose_exact_arguments_are_asked_for():
+    tags = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    faulty = Tool("faulty", parameters={"properties": {"a": {"$ref": "#/nowhere"}}})
+    tools = [Tool("loose", parameters=tags), Tool("strict", parameters=tags, strict=True), faulty]
+    checks = constrain(family_format("qwen-xml"), "", tools=tools).checks
 
-    validate(loose, deltas, whole=True)
-    with pytest.raises(InvalidAnswerError, match=r'call of "tag".*"uniqueItems" at #/tags'):
-        validate(strict, deltas, whole=True)
+    checks.check_call(ToolCall("loose", {"tags": [1, 1]}))
+    with pytest.raises(InvalidAnswerError, match=r'call of "strict".*"uniqueItems" at #/tags'):
+        checks.check_call(ToolCall("strict", {"tags": [1, 1]}))
+
+
+def test_strict_call_is_checked_against_rules_that_the_grammar_holds_too():
+    checks = constrain(family_format("hermes"), "", tools=[replace(WEATHER, strict=True)]).checks
+
+    with pytest.raises(InvalidAnswerError, match='"required"'):
+        checks.check_call(ToolCall("weather", {}))  # as it may come out of an unclosed thought

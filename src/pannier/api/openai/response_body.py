@@ -90,7 +90,7 @@ class ResponseBody(shared.Sampled):
             "tool_choice": {"type": "function", "name": choice.name} if choice.name else choice.mode,
             "tools": [
                 {"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters}
-                | {"strict": choice.strict}
+                | {"strict": tool.strict}
                 for tool in request.tools
             ],
         }

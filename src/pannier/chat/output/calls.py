@@ -17,7 +17,7 @@ _NAME_CHARACTER = re.compile(r"[\w.-]")
 
 
 def read_calls(stream: Stream, syntax: Calls, tools: Tools) -> Reader[list[ToolCall]]:
-    """Read one call, or the several that share a list. Raises MalformedError."""
+    """Read one call, or those that share a list, which may be empty. Raises MalformedError."""
     calls: list[ToolCall] = []
     name = ""
     for part in (Maybe(syntax.before), *syntax.parts, Maybe(syntax.after)):
@@ -42,7 +42,7 @@ def read_calls(stream: Stream, syntax: Calls, tools: Tools) -> Reader[list[ToolC
             case PythonList():
                 yield from stream.expect("[")
                 calls += yield from read_items(stream, lambda: _read_python_call(stream, tools), "]")
-    if not calls:
+    if not calls and not syntax.is_marked:
         raise MalformedError
     return calls
 

@@ -29,6 +29,10 @@ class Checker:
         """Blocks. The first rule that the JSON text breaks, with its place, or ""."""
         return self._ask({"schema": json.dumps(schema), "document": document})
 
+    def deviation(self, lark: str, text: str) -> str:
+        """Blocks. Where the text leaves the grammar, or ""."""
+        return self._ask({"lark": lark, "text": text})
+
     def _ask(self, question: dict[str, str]) -> str:
         with self._lock:
             if self.child and self.child.process.poll() is not None:
@@ -48,6 +52,15 @@ def _complaint(lark: str) -> str:
 
     failed, messages = LLMatcher.validate_grammar_with_warnings(lark)
     return messages[0] if failed else ""
+
+
+def _deviation(lark: str, text: str) -> str:
+    from llguidance import LLMatcher, LLTokenizer
+
+    data, matcher = text.encode(), LLMatcher(LLTokenizer("byte"), lark, log_level=0)
+    if (count := matcher.try_consume_tokens(list(data))) < len(data):
+        return f"at {data[count : count + 40].decode(errors='ignore')!r}"
+    return "" if matcher.is_accepting() else "by ending early"
 
 
 def _violation(schema: str, document: str | None = None) -> str:
@@ -72,6 +85,8 @@ def _pointer(steps: list[str | int]) -> str:
 
 def _answer(line: bytes) -> str:
     question = json.loads(line)
+    if "text" in question:
+        return _deviation(**question)
     return _complaint(**question) if "lark" in question else _violation(**question)
 
 

@@ -1,17 +1,18 @@
 """Turns a request's schema, `tool_choice` and thinking switch into what the engine enforces."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
+import msgspec
+
 from pannier.chat.output.kinds import Schema
-from pannier.chat.output.rules import SPACE, Rules, literal, without
+from pannier.chat.output.rules import SPACE, TEXT_GRAMMAR, Rules, literal, regex, without
 from pannier.chat.output.schemas import Prepared, compile_error, outline, prepare
 from pannier.chat.output.syntax import Calls, Format, Thinking
 from pannier.chat.output.validation import Checks
-from pannier.chat.request import Tool, ToolChoice
+from pannier.chat.request import TextGrammar, Tool, ToolChoice
 from pannier.errors import InvalidRequestError
 
 _LARGEST_SCHEMAS = 1_000_000  # characters of JSON
@@ -46,14 +47,18 @@ def constrain(
     thinks = tags is not None and think and not tags.is_closed(prompt)
     tools = _offered(format, tools, choice)
     grammar, checks = None, _NO_CHECKS
-    if schema is not None or (tools and choice != _FREE):
-        schemas = json.dumps([schema, {tool.name: tool.parameters for tool in tools}])
+    if needs_grammar(schema, tools, choice):
+        schemas = msgspec.json.encode([schema, [msgspec.structs.replace(tool, description="") for tool in tools]])
         grammar, checks = _grammar(format, schemas, choice, thinks)
     if tags and not think:
         return Constraint(_closing(tags, prompt), grammar, checks=checks)
     if tags and thinks and (grammar or budget is not None):
         return Constraint("" if tags.is_open(prompt) else tags.open, grammar, tags.close, checks)
     return Constraint(grammar=grammar, checks=checks)
+
+
+def needs_grammar(schema: Schema | None, tools: Sequence[Tool], choice: ToolChoice) -> bool:
+    return schema is not None or any(tool.strict or choice != _FREE for tool in tools)
 
 
 def _offered(format: Format, tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
@@ -78,7 +83,7 @@ def _closing(tags: Thinking, prompt: str) -> str:
 
 
 @lru_cache(maxsize=64)
-def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> tuple[str, Checks]:
+def _grammar(format: Format, schemas: bytes, choice: ToolChoice, thinks: bool) -> tuple[str, Checks]:
     if len(schemas) > _LARGEST_SCHEMAS:
         raise InvalidRequestError(
             f"the schemas have {len(schemas):,} characters, and at most {_LARGEST_SCHEMAS:,} can be enforced; "
@@ -86,21 +91,27 @@ def _grammar(format: Format, schemas: str, choice: ToolChoice, thinks: bool) -> 
         )
     rules = Rules()
     lead = (literal(format.thinking.then) or SPACE) if thinks and format.thinking else ""
-    schema, tools = json.loads(schemas)
+    schema, tools = msgspec.json.decode(schemas, type=tuple[Schema | None, list[Tool]])
+    tools = [] if choice.mode == "none" else tools
     document = None if schema is None else prepare(schema, "the schema")
-    arguments = {} if choice.mode == "none" else {name: _arguments(name, tools[name], choice) for name in tools}
+    arguments = {tool.name: _arguments(tool, exact=tool.strict or choice.mode == "required") for tool in tools}
+    texts = {tool.name: _lark(tool.name, tool.grammar) for tool in tools if tool.grammar}
     enforced = {name: prepared.enforced for name, prepared in arguments.items()}
+    for name, text in texts.items():
+        enforced[name]["properties"]["input"][TEXT_GRAMMAR] = text
     answers = _answers(rules, format, document.enforced if document else None, enforced, choice)
     lark = rules.lark(f"{lead} {rules.rule(*answers)}")
     if problem := compile_error(lark):
         raise InvalidRequestError(f"the tools' parameters cannot be compiled: {problem}; simplify them")
-    checked = {name: one.checked for name, one in arguments.items() if one.checked and _is_exact(choice)}
-    return lark, Checks(document.checked if document else None, checked)
+    checked = {name: one.checked for name, one in arguments.items() if one.checked}
+    return lark, Checks(document.checked if document else None, checked, texts)
 
 
-def _is_exact(choice: ToolChoice) -> bool:
-    """Tell whether the request asks for arguments that fit their schema."""
-    return choice.mode == "required" or choice.strict
+def _lark(name: str, grammar: TextGrammar) -> str:
+    lark = grammar.definition if grammar.syntax == "lark" else f"start: {regex(grammar.definition)}"
+    if problem := compile_error(lark):
+        raise InvalidRequestError(f'the grammar of tool "{name}" cannot be compiled: {problem}; correct it')
+    return lark
 
 
 def _answers(
@@ -120,19 +131,20 @@ def _answers(
     return answers
 
 
-def _arguments(name: str, parameters: Schema, choice: ToolChoice) -> Prepared:
-    if str(parameters.get("type") or "object").lower() not in ("object", "dict") and _is_exact(choice):
+def _arguments(tool: Tool, *, exact: bool) -> Prepared:
+    """`exact` arguments are always checked, since a model can write a call where no grammar runs: in its thinking."""
+    name, parameters = tool.name, tool.parameters
+    if str(parameters.get("type") or "object").lower() not in ("object", "dict") and exact:
         raise InvalidRequestError(f'the parameters of tool "{name}" must have the type "object"; wrap them in one')
     if not parameters.get("properties") and set(parameters) <= {"type", "properties"}:
         return Prepared({"type": "object", "properties": {}, "additionalProperties": False}, None)
     parameters, subject = parameters | {"type": "object"}, f'the schema of tool "{name}"'
-    try:
-        return prepare(parameters, subject)
-    except InvalidRequestError:
-        if _is_exact(choice):
-            raise
+    if exact:
+        return prepare(parameters, subject, always_checked=True)
     with suppress(InvalidRequestError):
-        return prepare(outline(parameters, subject), subject)
+        return Prepared(prepare(parameters, subject).enforced, None)
+    with suppress(InvalidRequestError):
+        return Prepared(prepare(outline(parameters, subject), subject).enforced, None)
     return Prepared({"type": "object"}, None)
 
 

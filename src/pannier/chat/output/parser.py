@@ -107,7 +107,7 @@ class Parser:
             self._add_content(self._stream.recording())
         else:
             self._stream.recording()
-            self._deltas.append(Delta(tool_calls=tuple(calls)))
+            self._deltas += [Delta(tool_calls=tuple(calls))] if calls else []
             self._after_markup = True
 
     def _add_thinking(self, text: str) -> None:

@@ -8,12 +8,14 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from pannier.chat.output import text_grammars
 from pannier.chat.output.kinds import Schema, branches
 from pannier.chat.output.schemas import directive
 from pannier.chat.output.syntax import Calls, Envelope, Filler, Maybe, Name, Object, Part, PythonList, Tagged
 from pannier.errors import InvalidRequestError
 
 SPACE = r"/[ \n]{1,4}/?"
+TEXT_GRAMMAR = "x-lark"  # a keyword of our own, for the text of a custom tool
 
 _ANYTHING = "/(?s:.*)/"
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_-]*/"
@@ -104,6 +106,11 @@ class Rules:
         return f'"[" {SPACE} {call} {more} {SPACE} "]"'
 
     def json(self, schema: Schema, root: Schema) -> str:
+        if TEXT_GRAMMAR in schema:
+            text = text_grammars.embedded(schema[TEXT_GRAMMAR], _ANYTHING, '"', in_json=True)
+            return self.rule(f'"\\"" {text}') if text else self.json({"type": "string"}, root)
+        if TEXT_GRAMMAR in (argument := _as_object(schema.get("properties", {}).get("input"))):
+            return self.rule(rf'"{{\"input\": " {self.json(argument, root)} "}}"')
         return self.rule(directive(schema, root))
 
     def _envelope(self, syntax: Envelope, name: str, parameters: Schema) -> str:
@@ -176,6 +183,10 @@ class Rules:
         return self.json(schema if option is schema else {"allOf": [schema, option]}, root)
 
     def _raw_string(self, schema: Schema, closing: str, forbidden: Sequence[str]) -> str:
+        if TEXT_GRAMMAR in schema and (
+            whole := text_grammars.embedded(schema[TEXT_GRAMMAR], without(forbidden), closing, in_json=False)
+        ):
+            return self.rule(whole)
         # llguidance runs out of fuel if it must count far while it watches for markers, so such a string
         # just ends at its first `closing`.
         repeats = re.findall(r"(\d{1,9})[,}]", schema.get("pattern", ""))
@@ -217,7 +228,7 @@ def _fixed(part: Part) -> str:
         case Maybe():
             return literal(part.text) + ("?" if part.text and not part.forced else "")
         case Filler():
-            return _regex(part.written + re.escape(part.end))
+            return regex(part.written + re.escape(part.end))
     assert isinstance(part, str)
     return literal(part)
 
@@ -234,7 +245,7 @@ def _as_object(schema: Schema | bool) -> Schema:
     return schema if isinstance(schema, dict) else {}
 
 
-def _regex(pattern: str) -> str:
+def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, 'dw')}/"
@@ -245,4 +256,4 @@ def _search(pattern: str) -> str:
     start = "" if pattern.startswith("^") else "(?s:.*)"
     end = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else "(?s:.*)"
     body = pattern[0 if start else 1 : None if end else -1].replace("$|^", "|")
-    return _regex(f"{start}(?:{body}){end}")
+    return regex(f"{start}(?:{body}){end}")

@@ -36,10 +36,10 @@ _checker = Checker()
 @dataclass(frozen=True)
 class Prepared:
     enforced: Schema  # by the grammar
-    checked: Schema | None  # by the validator afterwards; None if the grammar holds all of it
+    checked: Schema | None  # by the validator afterwards; None if the grammar is enough
 
 
-def prepare(schema: Schema, subject: str) -> Prepared:
+def prepare(schema: Schema, subject: str, *, always_checked: bool = False) -> Prepared:
     """Raises InvalidRequestError, with the place, for a schema that is faulty or that nothing fits."""
     whole = normalized(schema, subject)
     enforced: Schema = json.loads(json.dumps(whole))
@@ -61,9 +61,11 @@ def prepare(schema: Schema, subject: str) -> Prepared:
             )
         drop([node for _, node in nodes])
         exact = False
-    if not exact and (flaw := _checker.flaw(whole)):
+    if exact and not always_checked:
+        return Prepared(enforced, None)
+    if (flaw := _checker.flaw(whole)) and not exact:
         raise InvalidRequestError(f"{subject} is faulty {flaw}; correct that part")
-    return Prepared(enforced, None if exact else whole)
+    return Prepared(enforced, None if flaw else whole)
 
 
 def outline(schema: Schema, subject: str) -> Schema:

@@ -85,6 +85,11 @@ class Calls:
         return next(index for index, part in enumerate(self.parts) if not isinstance(part, Maybe))
 
     @property
+    def is_marked(self) -> bool:
+        """No call is without a marker."""
+        return isinstance(self.parts[self.anchor], str)
+
+    @property
     def triggers(self) -> tuple[str, ...]:
         """The markers that may begin a call anywhere in an answer."""
         leading = (self.before, *self.parts[: self.anchor + 1])

@@ -13,6 +13,7 @@ from pannier.chat.templates.interface import Conversation
 from pannier.chat.templates.quirks import Quirk
 from pannier.errors import InvalidRequestError
 
+_TOOL_KEYS = ("name", "description", "parameters")
 _LEVEL_VARIABLES = ("reasoning_effort", "reasoning_strength")
 
 
@@ -74,7 +75,7 @@ class JinjaTemplate:
 
 def _tool_variables(conversation: Conversation, quirk: Quirk) -> dict[str, Any]:
     # to_builtins copies: real templates change the lists and dicts that they are given.
-    functions = msgspec.to_builtins(list(conversation.tools))
+    functions = msgspec.to_builtins([{key: getattr(tool, key) for key in _TOOL_KEYS} for tool in conversation.tools])
     tools = [{"type": "function", "function": function} for function in functions]
     if Quirk.FUNCTIONS_TEXT in quirk:
         text = msgspec.json.format(msgspec.json.encode(functions), indent=4).decode()
