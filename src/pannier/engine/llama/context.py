@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pannier.engine.llama import graphs, loading
 from pannier.engine.llama.attention import Attention
-from pannier.engine.llama.batch import Batch, Run
+from pannier.engine.llama.batch import Batch, Rows, Run
 from pannier.engine.llama.folding import TILED_TOKENS
 from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.model import Model
@@ -32,9 +32,15 @@ class Context:
     """One KV pool over a model's weights, with the memory to run a batch. One thread at a time may use it."""
 
     def __init__(
-        self, model: Model, shape: ContextShape, threads: int, adapters: Sequence[str], workspace_bytes: int
+        self,
+        model: Model,
+        shape: ContextShape,
+        threads: int,
+        adapters: Sequence[str],
+        workspace_bytes: int,
+        head_of: Pointer | None = None,
     ) -> None:
-        self.model = model
+        self.model, self._head_of = model, head_of
         self.window, self.recurrent = model.window, model.recurrent
         self.can_rewind = not (self.recurrent or self.window)
         self.threads = threads
@@ -95,7 +101,11 @@ class Context:
         return self.logits([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
 
     def logits(self, runs: list[Run]) -> NDArray[np.float32]:
-        self._process(runs)
+        self.process(runs)
+        return self.output_rows()
+
+    def output_rows(self) -> NDArray[np.float32]:
+        """Wait for the batch that `process` began."""
         shape = self._batch.outputs, self.model.vocabulary_size
         if not shape[0]:
             lib.llama_synchronize(self.pointer)
@@ -107,7 +117,7 @@ class Context:
         _, position, _, _ = runs[0]
         if self._memory and position == 0:
             lib.llama_memory_clear(self._memory, False)
-        self._process(runs, embeddings)
+        self.process(runs, embeddings)
         rows = (ffi.buffer(lib.llama_get_embeddings_seq(self.pointer, slot), 4 * width) for slot in range(len(runs)))
         return np.frombuffer(b"".join(rows), np.float32).reshape(len(runs), width)
 
@@ -141,15 +151,16 @@ class Context:
         if not lib.llama_state_seq_set_data_ext(self.pointer, ffi.from_buffer(state), len(state), slot, flags):
             raise RunnerError("a saved part of the cache could not be loaded")
 
-    def _process(self, runs: list[Run], embeddings: NDArray[np.float32] | None = None) -> None:
-        self._batch.fill(runs, embeddings)
+    def process(self, runs: list[Run], embeddings: Rows | None = None, states: Rows | None = None) -> None:
+        """Begin a batch. A device may still be working on it when this returns."""
+        self._batch.fill(runs, embeddings, states)
         with self.rewriting(self._batch.tokens):
             check(lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch.pointer))
 
     def _open(self, shape: ContextShape) -> None:
         self.shape, size = shape, self.workspace_bytes
         with graphs.hook_on_new_backend(wanted=size > 0) as self._hook:
-            self.pointer = loading.new_context(self.model, shape, self.threads)
+            self.pointer = loading.new_context(self.model, shape, self.threads, self._head_of)
         self._batch = Batch(self.pointer)
         self._memory = lib.llama_get_memory(self.pointer)
         workspace = graphs.Workspace(min(size, LANE_WORKSPACE_BYTES) if loading.is_pooling(self.model) else size)

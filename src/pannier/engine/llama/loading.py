@@ -34,6 +34,7 @@ def load_model(
     placement: Placement,
     *,
     dry: bool = False,
+    with_head: bool = False,
     use_mmap: bool | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Model:
@@ -42,7 +43,7 @@ def load_model(
     modes = {None: lib.LLAMA_LOAD_MODE_AUTO, True: lib.LLAMA_LOAD_MODE_MMAP, False: lib.LLAMA_LOAD_MODE_NONE}
     with log.capture() as captured:
         params = lib.llama_model_default_params()
-        params.no_alloc = dry
+        params.no_alloc, params.load_mtp = dry, with_head
         params.load_mode = modes[False if dry else use_mmap]
         params.progress_callback = reporter = _reporter(progress)
         params.kv_overrides = overrides = _key_overrides(files)
@@ -98,14 +99,14 @@ def _reporter(progress: Callable[[float], None] | None) -> Pointer:
     return ffi.callback("llama_progress_callback", report)
 
 
-def new_context(model: Model, shape: ContextShape, threads: int) -> Pointer:
-    """Make a context with one KV pool for all sequences."""
+def new_context(model: Model, shape: ContextShape, threads: int, head_of: Pointer | None = None) -> Pointer:
+    """Make a context with one KV pool for all sequences. With `head_of`, it runs the MTP head of that context."""
     params = lib.llama_context_default_params()
     params.n_ctx = shape.pool_tokens
     params.n_batch = params.n_ubatch = shape.batch_tokens
     params.n_seq_max = shape.slots
     params.n_rs_seq = shape.rollback_tokens
-    params.n_outputs_max = shape.max_outputs
+    params.n_outputs_max = params.n_outputs_max_per_seq = shape.max_outputs
     params.n_threads = params.n_threads_batch = threads
     params.type_k = params.type_v = type_named(shape.cache_type)
     params.flash_attn_type = _attention_mode(shape)
@@ -113,6 +114,8 @@ def new_context(model: Model, shape: ContextShape, threads: int) -> Pointer:
     params.kv_unified = True
     params.swa_full = False
     params.no_perf = True
+    if head_of:
+        params.ctx_type, params.ctx_other = lib.LLAMA_CONTEXT_TYPE_MTP, head_of
     with log.capture() as captured:
         context = lib.llama_init_from_model(model.pointer, params)
     if not context:
