@@ -21,6 +21,10 @@ class NotFoundError(PannierError):
     """No such model or blob."""
 
 
+class NotAllowedError(PannierError):
+    """The caller's key does not allow it."""
+
+
 class BusyError(PannierError):
     """The server cannot take the request now; the same request may succeed later."""
 

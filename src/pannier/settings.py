@@ -5,7 +5,6 @@
 import math
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,6 +104,12 @@ def _cache_folder() -> Path:
     return platformdirs.user_cache_path("pannier", appauthor=False)
 
 
+def _state_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_state_path("pannier", appauthor=False)
+
+
 # fmt: off
 @dataclass(frozen=True)
 class Settings(FromEnvironment):
@@ -118,6 +123,8 @@ class Settings(FromEnvironment):
     cache_dir: Path = computed(
         _cache_folder, "PANNIER_CACHE", _folder, "the user's cache folder",
         "Folder for what can be made again: plans, adapted models, snapshots")
+    state_dir: Path = computed(
+        _state_folder, "PANNIER_STATE", _folder, "the user's state folder", "Folder for named keys and their usage")
     no_prune: bool = setting(
         False, "OLLAMA_NOPRUNE", _switch, "off", "Keep blobs that no model uses")
     debug: bool = setting(
@@ -126,7 +133,7 @@ class Settings(FromEnvironment):
     api_keys: tuple[str, ...] = setting(
         (), "PANNIER_API_KEYS", _keys, "none", "Keys that may run models, with commas between them", secret=True)
     admin_keys: tuple[str, ...] = setting(
-        (), "PANNIER_ADMIN_KEYS", _keys, "none", "Keys that may also pull, push, create, copy and delete models",
+        (), "PANNIER_ADMIN_KEYS", _keys, "none", "Keys that may also manage models and named keys",
         secret=True)
     allow_unauthenticated: bool = setting(
         False, "PANNIER_ALLOW_UNAUTHENTICATED", _switch, "off", "Listen beyond loopback although no key is set")
@@ -153,9 +160,11 @@ class Settings(FromEnvironment):
     go_template: bool | None = setting(
         None, "OLLAMA_GO_TEMPLATE", _switch, "automatic",
         "On uses a model's Go template, off the Jinja template in its GGUF")
-    model_settings: Mapping[str, ModelSettings] = computed(
+    model_settings: dict[str, ModelSettings] = computed(
         dict, "PANNIER_MODEL_SETTINGS", lambda text: read_model_settings(_file(text)), "none",
         "TOML file with settings for single models")
+    preload: tuple[str, ...] = setting(
+        (), "PANNIER_PRELOAD", _items, "none", "Models to load at start and keep, with commas between them")
 
     ram_bytes: int | None = setting(
         None, "PANNIER_RAM", parse_size, "what is free", "Most host memory for models and snapshots")

@@ -14,6 +14,11 @@ def access(**env):
     return Access(Settings.from_env(env), "Workstation")
 
 
+def authorize(env, path, headers, stored=None):
+    checks = access(**env)
+    return status(checks.authorize, path, checks.identify(headers, stored), stored)
+
+
 def status(check, *arguments):
     try:
         check(*arguments)
@@ -76,28 +81,45 @@ def test_origin_must_be_local_listed_or_the_servers_own(origin, expected):
 )
 def test_keys_for_using_and_for_managing(env, key, use, manage):
     for headers in ({"authorization": f"bearer {key}"}, {"x-api-key": key}):
-        assert status(access(**env).authorize, "/api/chat", headers) == use
-        assert status(access(**env).authorize, "/api/pull", headers) == manage
+        assert authorize(env, "/api/chat", headers) == use
+        assert authorize(env, "/api/pull", headers) == manage
+
+
+@pytest.mark.parametrize(
+    "env", [{}, {"PANNIER_ADMIN_KEYS": "root"}, {"PANNIER_ALLOW_UNAUTHENTICATED": "1", **EVERYWHERE}]
+)
+def test_server_whose_last_stored_key_was_removed_stays_closed(env):
+    assert authorize(env, "/api/chat", {}, stored={}) == authorize(env, "/api/keys", {}, stored={}) == 401
+
+
+def test_servers_own_page_passes_behind_a_proxy_but_not_under_a_foreign_host():
+    own = {"origin": "https://models.example.com", "sec-fetch-site": "same-origin"}
+
+    assert status(access().check_site, own | {"host": "localhost"}) == 200
+    assert status(access().check_site, own | {"host": "models.example.com"}) == 403
+    assert status(access().check_site, own | {"host": "localhost", "sec-fetch-site": "same-site"}) == 403
 
 
 def test_which_routes_need_which_key():
     def paths(headers, wanted):
-        return {route.path for route in ROUTES if status(access(**KEYS).authorize, route.path, headers) == wanted}
+        return {route.path for route in ROUTES if authorize(KEYS, route.path, headers) == wanted}
 
-    assert paths({}, 200) == {"/", "/api/version", "/ui", "/ui/page.css", "/ui/page.js"}
+    public = {path for path in paths({}, 200) if not path.startswith("/ui/page")}
+    assert public - {"/ui/"} == {"/", "/api/version", "/health", "/metrics/load", "/ui"}
     managing = {f"/api/{name}" for name in ("pull", "push", "create", "copy", "delete", "prune", "blobs/{digest}")}
-    assert paths({"x-api-key": "ann"}, 403) == managing
+    assert paths({"x-api-key": "ann"}, 403) - {"/ui/offer"} == managing | {"/api/keys", "/api/keys/{name:path}"}
 
 
 def test_each_key_is_an_owner_of_its_own_and_unknown_keys_are_nobody():
-    owners = [access(**KEYS).authorize("/", {"x-api-key": key}) for key in ("ann", "bob", "ann", "eve")]
+    owners = [access(**KEYS).identify({"x-api-key": key}, None) for key in ("ann", "bob", "ann", "eve")]
 
     assert owners[0] == owners[2] != owners[1]
-    assert owners[3] == ""
+    assert owners[3] is None
 
 
 def test_binding_beyond_loopback_needs_a_key_or_the_opt_out():
     with pytest.raises(PannierError, match="PANNIER_ALLOW_UNAUTHENTICATED=1"):
-        check_binding(Settings.from_env(EVERYWHERE))
-    check_binding(Settings.from_env(EVERYWHERE | KEYS))
-    check_binding(Settings.from_env(EVERYWHERE | {"PANNIER_ALLOW_UNAUTHENTICATED": "1"}))
+        check_binding(Settings.from_env(EVERYWHERE), None)
+    check_binding(Settings.from_env(EVERYWHERE), {})
+    check_binding(Settings.from_env(EVERYWHERE | KEYS), None)
+    check_binding(Settings.from_env(EVERYWHERE | {"PANNIER_ALLOW_UNAUTHENTICATED": "1"}), None)

@@ -1,5 +1,6 @@
 """The real server as an operator meets it: starting, keys, TLS, log, metrics, stopping."""
 
+import hashlib
 import json
 import socket
 import ssl
@@ -69,7 +70,8 @@ def test_show_names_no_path_to_a_client_behind_a_proxy(team):
 def test_metrics_count_what_was_served_under_the_models_one_name(team):
     def scrape():
         families = text_string_to_metric_families(team.http.get("/metrics").text)
-        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+        samples = [each for family in families for each in family.samples]
+        return {(each.name, *filter(None, each.labels.values())): each.value for each in samples}
 
     before = scrape()
     replies = [ask(team, "Count me", model=name).json() for name in ("agent", "AGENT:latest")]
@@ -79,8 +81,9 @@ def test_metrics_count_what_was_served_under_the_models_one_name(team):
     def gain(*key):
         return after[key] - before.get(key, 0)
 
-    assert gain("pannier_output_tokens_total", "agent:latest") == sum(reply["eval_count"] for reply in replies)
-    assert gain("pannier_cached_tokens_total", "agent:latest") == sum(r["prompt_cached_count"] for r in replies) > 0
+    anns = hashlib.sha256(b"key-of-ann").hexdigest()[:8], "agent:latest"
+    assert gain("pannier_output_tokens_total", *anns) == sum(reply["eval_count"] for reply in replies)
+    assert gain("pannier_cached_tokens_total", *anns) == sum(r["prompt_cached_count"] for r in replies) > 0
     assert gain("pannier_time_to_first_token_seconds_count", "agent:latest") == 2
     assert gain("pannier_requests_total", "/api/generate", "404") == 1
     planned, used = (after[f"pannier_memory_{kind}_bytes", "CPU", "agent:latest"] for kind in ("planned", "used"))
@@ -96,7 +99,8 @@ def test_leaving_frees_the_real_model(server, tmp_path):
 
     text = json.dumps({"model": model, "prompt": "a", "stream": False}).encode()
     with socket.create_connection(("127.0.0.1", server.port)) as client:
-        client.sendall(b"POST /api/generate HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(text), text))
+        head = b"POST /api/generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(text)
+        client.sendall(head + text)
         wait_until(requests, "the answer to begin")
 
     wait_until(lambda: not requests() and "POST /api/generate 499" in server.log(), "the answer to be dropped", 10)

@@ -6,6 +6,7 @@ import logging
 import socket
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import anthropic
@@ -16,15 +17,11 @@ import pytest
 import uvicorn
 
 from pannier.api import allowance, body, connection, http
-from pannier.api.http import Backend
-from pannier.api.metrics import Metrics
-from pannier.api.monitor import Monitor
+from pannier.api.app import assemble
 from pannier.api.server import configuration
 from pannier.chat.request import Delta, Done, Started
 from pannier.errors import BusyError, RunnerError
-from pannier.fleet.fleet import Fleet
 from pannier.settings import Settings
-from pannier.store.store import Store
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's completions
@@ -61,10 +58,7 @@ class Stage:
 
 @pytest.fixture(scope="module")
 def staged(server, agent):
-    settings, service = Settings.from_env(server.env), SimpleNamespace()
-    store = Store(settings.models_dir, settings.cache_dir)
-    fleet = Fleet(settings, store)
-    backend = Backend(settings, store, fleet, service, Monitor(Metrics(fleet)))
+    backend = replace(assemble(Settings.from_env(server.env)), service=SimpleNamespace())
     listener, runner = socket.create_server(("127.0.0.1", 0)), uvicorn.Server(configuration(backend))
     thread = threading.Thread(target=runner.run, args=([listener],))
     thread.start()
@@ -223,7 +217,9 @@ def test_headers_that_never_end_are_dropped_by_time_or_size(staged, monkeypatch)
 
 def test_body_over_the_limit_is_refused_unread_or_as_it_arrives(staged, monkeypatch):
     with socket.create_connection(staged.address, timeout=10) as client:
-        client.sendall(b"POST /api/chat HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % (body.MAX_BYTES + 1))
+        client.sendall(
+            b"POST /api/chat HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % (body.MAX_BYTES + 1)
+        )
         assert client.recv(1000).startswith(b"HTTP/1.1 413")
     monkeypatch.setattr(body, "MAX_BYTES", 1024)
     reply = staged.http.post("/api/chat", content=iter([b" " * 1000] * 2))
@@ -239,7 +235,7 @@ def test_large_bodies_share_one_allowance_until_they_end_or_stall(staged, monkey
         return staged.http.post("/api/chat", content=b" " * size).status_code
 
     with socket.create_connection(staged.address, timeout=10) as client:
-        client.sendall(b"POST /api/chat HTTP/1.1\r\ncontent-length: 5000\r\n\r\n" + b" " * 2990)
+        client.sendall(b"POST /api/chat HTTP/1.1\r\nhost: localhost\r\ncontent-length: 5000\r\n\r\n" + b" " * 2990)
         status(50)  # a round trip, so that the stalled body is counted before the next large one
         wait_until(lambda: status(2000) == 503, "the allowance to fill")
         assert status(50) == 400

@@ -40,6 +40,7 @@ def scratch_environment(folder, **env):
         "OLLAMA_HOST": f"127.0.0.1:{free_port()}",
         "OLLAMA_MODELS": folder / "models",
         "PANNIER_CACHE": folder / "cache",
+        "PANNIER_STATE": folder / "state",
         "PANNIER_DATA": llama_build.data_folder(),  # or each would install an engine of its own
         "HOME": folder / "home",
     }
@@ -67,6 +68,8 @@ def certificate(folder):
 class Server:
     """Use in a `with`. Keyword arguments are environment variables; `.http` sends the first admin key, if any."""
 
+    arguments = ("serve",)
+
     def __init__(self, folder, **env):
         self.folder = Path(folder)
         (self.folder / "home").mkdir(parents=True, exist_ok=True)
@@ -80,7 +83,7 @@ class Server:
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=240, verify=False, trust_env=False)
         with (self.folder / "server.log").open("ab") as log:
-            command = [sys.executable, "-m", "pannier", "serve"]
+            command = [sys.executable, "-m", "pannier", *self.arguments]
             self.process = subprocess.Popen(command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             wait_until(self._answers, "the server to start")

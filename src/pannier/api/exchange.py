@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from pannier.api.failures import Failure
+from pannier.api.keys.rules import Key
+from pannier.chat.caller import Caller, Tally
 
 CLIENT_LEFT = 499
 
@@ -16,20 +18,52 @@ class Exchange:
     path: str
     address: str = ""  # the client's
     started_s: float = field(default_factory=time.monotonic)
-    owner: str = ""  # stands for the API key
+    key: Key | None = None
+    may_manage: bool = False
     model: str = ""
     status: int = 0  # 0 until the headers are sent
     finished: bool = False  # the whole reply was handed to the connection
     left: bool = False  # the client went away first
     failure: Failure | None = None
-    prompt_tokens: int | None = None  # None until the model has the request
-    cached_tokens: int = 0
-    output_tokens: int = 0
+    unfinished: int = 0  # answers: a request may ask for several
+    tallies: list[Tally] = field(default_factory=list)  # of those that the model has been given
+
+    @property
+    def owner(self) -> str:
+        """Stands for the key. A new key with an old name is a new owner."""
+        return self.key.sha256[:16] if self.key else ""
 
     @property
     def client(self) -> str:
-        """Whose share of the server it uses: its key's or, with no key, its address's."""
         return self.owner or self.address
+
+    @property
+    def key_name(self) -> str:
+        return self.key.name if self.key else ""
+
+    @property
+    def caller(self) -> Caller:
+        if not (key := self.key):
+            return Caller("", self.address, self.may_manage)
+        return Caller(self.owner, self.owner, self.may_manage, key.priority == "batch", key.answer_tokens or None)
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """None until the model has the request."""
+        return sum(tally.prompt_tokens for tally in self.tallies) if self.tallies else None
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(tally.cached_tokens for tally in self.tallies)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(tally.output_tokens for tally in self.tallies)
+
+    @property
+    def computed_tokens(self) -> int:
+        """Those that cost the model work."""
+        return (self.prompt_tokens or 0) - self.cached_tokens + self.output_tokens
 
     @property
     def outcome(self) -> int:

@@ -15,6 +15,7 @@ log = logging.getLogger("pannier.api")
 
 _STATUSES = (
     (errors.InvalidRequestError, 400),
+    (errors.NotAllowedError, 403),
     (errors.NotFoundError, 404),
     (errors.BusyError, 503),
     (errors.DoesNotFitError, 507),
@@ -27,6 +28,7 @@ _TYPES = {
     405: "invalid_request_error",
     413: "request_too_large",
     415: "invalid_request_error",
+    429: "rate_limit_error",
     503: "overloaded_error",
 }
 
@@ -37,6 +39,14 @@ class HttpError(errors.PannierError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class RateLimitError(HttpError):
+    """A key is at one of its limits."""
+
+    def __init__(self, message: str, wait_s: int) -> None:
+        super().__init__(429, message)
+        self.headers = {"retry-after": str(wait_s)}
 
 
 class Failure(Struct, frozen=True):
@@ -71,7 +81,7 @@ def explain(error: BaseException, settings: Settings) -> Failure:
     if isinstance(error, asyncio.CancelledError):
         return Failure(503, "the server is shutting down; send the request again when it is back")
     if isinstance(error, HttpError):
-        return Failure(error.status, str(error))
+        return Failure(error.status, str(error), "rate_limit_exceeded" if error.status == 429 else None)
     if isinstance(error, errors.PannierError):
         status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
         code = "context_length_exceeded" if isinstance(error, errors.PromptTooLongError) else None

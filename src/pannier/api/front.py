@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable
 
 from starlette.exceptions import HTTPException
@@ -15,6 +16,7 @@ from pannier.api.connection import PIECE_BYTES
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, explain
 from pannier.api.http import Backend, json_reply
+from pannier.api.keys.rules import Keys
 
 _FAILURE_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _ROUTING_MESSAGES = {404: "no such route", 405: "this route does not take that method"}
@@ -28,6 +30,8 @@ class Front:
         self._backend = backend
         self._access = access
         self._allowance = Allowance()
+        self._clients: set[_Client] = set()
+        backend.keys.on_change = self._end_revoked
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A base URL that ends in a slash doubles it. This comes first, so that the access checks see the route's path.
@@ -35,6 +39,7 @@ class Front:
         exchange = Exchange(scope["method"], scope["path"], scope["client"][0] if scope["client"] else "")
         scope.update(app=self, backend=self._backend, exchange=exchange, allowance=self._allowance)
         client = _Client(exchange, receive, send)
+        self._clients.add(client)
         try:
             await self._route(scope, client)
         except (Exception, asyncio.CancelledError) as error:
@@ -42,7 +47,9 @@ class Front:
             if not exchange.left:
                 await self._refuse(error, scope, client)
         finally:
+            self._clients.remove(client)
             self._allowance.release(exchange)
+            self._backend.limiter.settle(exchange, time.monotonic())
             self._backend.monitor.record(exchange, getattr(scope.get("route"), "path", None))
 
     async def _route(self, scope: Scope, client: _Client) -> None:
@@ -52,17 +59,27 @@ class Front:
         if scope["method"] == "OPTIONS" and client.origin:
             await _preflight(headers)(scope, client.receive, client.send)
             return
-        scope["exchange"].owner = self._access.authorize(scope["path"], headers)
+        exchange, stored = client.exchange, self._backend.keys.current()
+        exchange.key = self._access.identify(headers, stored)
+        exchange.may_manage = self._access.may_manage(exchange.key, stored)
+        self._access.authorize(scope["path"], exchange.key, stored)
         try:
             await self._router(scope, client.receive, client.send)
         finally:
             client.stop_watching()
 
+    def _end_revoked(self, stored: Keys) -> None:
+        """All that a removed key has open, but for a DELETE, which may be the very request that removes it."""
+        for client in self._clients:
+            key, removes = client.exchange.key, client.exchange.method == "DELETE"
+            if key and key.is_stored and key.sha256 not in stored and not removes:
+                client.end(Failure(401, f'the key "{key.name}" was removed; ask the operator for a new one'))
+
     async def _refuse(self, error: BaseException, scope: Scope, client: _Client) -> None:
         if isinstance(error, HTTPException):
             failure = Failure(error.status_code, _ROUTING_MESSAGES.get(error.status_code, error.detail))
         else:
-            failure = explain(error, self._backend.settings)
+            failure = client.exchange.failure or explain(error, self._backend.settings)
         scope["exchange"].failure = failure
         reply = json_reply(failure.for_path(scope["path"]), failure.status)
         reply.headers.update(getattr(error, "headers", None) or _FAILURE_HEADERS.get(failure.status, {}))
@@ -72,7 +89,7 @@ class Front:
 def _preflight(headers: dict[str, str]) -> Response:
     # The origin is trusted by now, so it may send any header: each SDK release brings new ones.
     allowed = {
-        "access-control-allow-methods": "GET, HEAD, POST, DELETE",
+        "access-control-allow-methods": "GET, HEAD, POST, PATCH, DELETE",
         "access-control-allow-headers": headers.get("access-control-request-headers", ""),
         "access-control-max-age": "43200",
     }
@@ -84,7 +101,7 @@ class _Client:
 
     def __init__(self, exchange: Exchange, receive: Receive, send: Send) -> None:
         self.origin: str | None = None
-        self._exchange = exchange
+        self.exchange = exchange
         self._receive = receive
         self._send = send
         self._request = asyncio.current_task()
@@ -104,6 +121,12 @@ class _Client:
             self._note(message)
         return self._send(message)
 
+    def end(self, failure: Failure) -> None:
+        """Cancel the request, and tell the client why."""
+        if self._request and not (self.exchange.finished or self.exchange.failure or self.exchange.left):
+            self.exchange.failure = failure
+            self._request.cancel()
+
     def stop_watching(self) -> None:
         if self._watcher:
             self._watcher.cancel()
@@ -117,15 +140,15 @@ class _Client:
 
     def _note(self, message: Message) -> None:
         if message["type"] == "http.response.body":
-            self._exchange.finished = True
+            self.exchange.finished = True
             return
-        self._exchange.status = message["status"]
+        self.exchange.status = message["status"]
         if self.origin:
             allowed = [(b"access-control-allow-origin", self.origin.encode("latin-1")), (b"vary", b"Origin")]
             message["headers"] = [*message["headers"], *allowed]
 
     async def _watch(self) -> None:
         await self._receive()  # after the body, only the end of the exchange is left to hear
-        if self._request and not self._exchange.finished:
-            self._exchange.left = True
+        if self._request and not self.exchange.finished:
+            self.exchange.left = True
             self._request.cancel()

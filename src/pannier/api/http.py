@@ -20,10 +20,12 @@ from pannier.api import allowance, body, connection
 from pannier.api.body import encode
 from pannier.api.exchange import Exchange
 from pannier.api.failures import Failure, HttpError, explain
+from pannier.api.keys.file import KeyFile
+from pannier.api.limiter import Limiter
 from pannier.api.monitor import Monitor
 from pannier.api.response_store import ResponseStore
 from pannier.chat.service import Service
-from pannier.fleet.fleet import Fleet
+from pannier.fleet.interface import FleetLike
 from pannier.settings import Settings
 from pannier.store.store import Store
 from pannier.units import format_size
@@ -37,9 +39,12 @@ class Backend:
 
     settings: Settings
     store: Store
-    fleet: Fleet
+    fleet: FleetLike
     service: Service
     monitor: Monitor
+    keys: KeyFile
+    preloading: set[str] = field(default_factory=set)  # the models that are still to be loaded at start
+    limiter: Limiter = field(default_factory=Limiter)
     responses: ResponseStore = field(default_factory=ResponseStore)
 
 
@@ -157,7 +162,7 @@ class Stream(Response):
         except (Exception, asyncio.CancelledError) as error:
             if not self._begun or scope["exchange"].left:
                 raise
-            scope["exchange"].failure = failure = explain(error, scope["backend"].settings)
+            scope["exchange"].failure = failure = scope["exchange"].failure or explain(error, scope["backend"].settings)
             await send({"type": "http.response.body", "body": self._framing.error(failure)})
         else:
             await self._begin(send)

@@ -1,4 +1,4 @@
-"""Keeps account of requests, for the log, the metrics and the live page."""
+"""Keeps account of requests, for the log, the metrics, the record of usage and the live page."""
 
 import logging
 import time
@@ -9,20 +9,23 @@ from urllib.parse import quote
 from pannier.api.events import EventLog
 from pannier.api.exchange import Exchange
 from pannier.api.metrics import Metrics
+from pannier.api.usage import UsageLog
+from pannier.chat.caller import Tally
 from pannier.chat.request import Delta, Done, Event, Started, Usage
 from pannier.fleet.fleet import opened_requests
 
 log = logging.getLogger("pannier.requests")
 
-_QUIET_ROUTES = ("/ui/state", "/ui/models", "/ui/page/{name}")
+_QUIET_ROUTES = ("/health", "/metrics/load", "/ui/state", "/ui/models", "/ui/page/{name}")
 
 
 class Monitor(logging.Handler):
     """Follows open requests. As a handler of the fleet's log, it also keeps the latest events."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, usage: UsageLog) -> None:
         super().__init__(logging.INFO)
         self.metrics = metrics
+        self.usage = usage
         self.open: dict[Exchange, list[int]] = {}  # requests for a model, oldest first, with their ids in the fleet
         self.events = EventLog()
         self._closed_output_tokens = 0
@@ -42,32 +45,33 @@ class Monitor(logging.Handler):
         opened_requests.set(self.open.setdefault(exchange, []))
 
     async def follow(self, exchange: Exchange, events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
-        """Pass one answer's events on. Until its usage tells better, each delta counts as one token."""
-        deltas = 0
+        tally = Tally()
         async with aclosing(events):
             async for event in events:
                 if type(event) is Delta:
-                    if not deltas:
+                    if not tally.output_tokens:
                         self.metrics.first_token(exchange.model, time.monotonic() - exchange.started_s)
-                    deltas += 1
-                    exchange.output_tokens += 1
+                    tally.output_tokens += 1
                 elif type(event) is Started:
-                    exchange.prompt_tokens = event.prompt_tokens
+                    tally.prompt_tokens = event.prompt_tokens
+                    exchange.tallies.append(tally)
                 elif type(event) is Done:
-                    exchange.output_tokens += event.usage.output_tokens - deltas
-                    self.count(exchange, event.usage)
+                    tally.cached_tokens, tally.output_tokens = event.usage.cached_tokens, event.usage.output_tokens
+                    self.metrics.answered(exchange.model, event.usage)
                 yield event
 
     def count(self, exchange: Exchange, usage: Usage) -> None:
-        exchange.prompt_tokens, exchange.cached_tokens = usage.prompt_tokens, usage.cached_tokens
-        self.prompt_tokens += usage.prompt_tokens
-        self.cached_tokens += usage.cached_tokens
-        self.metrics.used(exchange.model, usage)
+        exchange.tallies.append(Tally(usage.prompt_tokens))
 
     def record(self, exchange: Exchange, route: str | None) -> None:
         """Close the account of a request, however it ended."""
         self.open.pop(exchange, None)
-        self._closed_output_tokens += exchange.output_tokens
+        if exchange.prompt_tokens:
+            self.prompt_tokens += exchange.prompt_tokens
+            self.cached_tokens += exchange.cached_tokens
+            self._closed_output_tokens += exchange.output_tokens
+            self.metrics.used(exchange)
+            self.usage.add(exchange)
         seconds = time.monotonic() - exchange.started_s
         self.metrics.request(route or "other", exchange.outcome, seconds)
         if (failure := exchange.failure) and exchange.outcome >= 500:  # what the client got wrong may quote it
@@ -82,8 +86,8 @@ def describe(exchange: Exchange, seconds: float) -> str:
     words = [exchange.method, quote(exchange.path[:120], safe="/:"), str(exchange.outcome), f"{seconds:.3f}s"]
     if exchange.address:
         words.append(f"client={exchange.address}")
-    if exchange.owner:
-        words.append(f"key={exchange.owner[:8]}")
+    if exchange.key:
+        words.append(f"key={exchange.key_name}")
     if exchange.model:
         words.append(f"model={exchange.model}")
     if exchange.prompt_tokens:

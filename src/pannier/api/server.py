@@ -1,55 +1,72 @@
 """Runs the server: its socket, its log, and its end."""
 
 import asyncio
-import errno
 import logging
 import math
 import signal
 import socket
-import ssl
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from types import FrameType
 
 import uvicorn
 from prometheus_client import disable_created_metrics
 
 from pannier import __version__
+from pannier.address import Address
+from pannier.api import listeners
 from pannier.api.access import check_binding
 from pannier.api.app import application, running
 from pannier.api.connection import Connection
 from pannier.api.event_loop import new_loop
 from pannier.api.http import Backend
-from pannier.errors import PannierError
+from pannier.api.keys.file import KeyFile
+from pannier.api.operations import Hangups, check_certificate
+from pannier.fleet.fleet import Fleet
+from pannier.fleet.interface import MakeFleet
 from pannier.settings import Settings
 
 log = logging.getLogger("pannier.api")
 
 _IDLE_CONNECTION_S = 120  # longer than clients keep theirs, so that none is closed under a request
 _LAST_WORDS_S = 1.0
+_HANDOVER_S = 1  # for a connection that was accepted just before the end to send its request
 _DESCRIPTOR_LIMITS = (1 << 16, 10240)  # macOS may refuse more than the second, whatever its hard limit says
 
 
-def serve(settings: Settings, listener: socket.socket | None = None) -> None:
+def serve(settings: Settings, listener: socket.socket | None = None, make_fleet: MakeFleet = Fleet) -> None:
     """Serve until SIGTERM or SIGINT, then let open requests finish. A listener takes the place of the address."""
-    check_binding(settings)
-    _check_certificate(settings)
+    inherited = [] if listener else listeners.inherited()
+    if inherited:
+        settings = replace(settings, address=listeners.widest_address(inherited))
+    check_binding(settings, KeyFile(settings.state_dir).current())
+    check_certificate(settings)
     _start_logging(settings.debug)
     _raise_descriptor_limit()
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    listener = listener or _listen(settings)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited: a token must not wait for an ACK
-    with listener, asyncio.Runner(loop_factory=new_loop) as runner:
-        runner.run(_serve(settings, listener))
+    sockets = inherited or [listener or listeners.listen(settings.address)]
+    with ExitStack() as stack:
+        for each in map(stack.enter_context, sockets):
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited: a token must not wait for an ACK
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            runner.run(_serve(settings, sockets, make_fleet, hands_over=bool(inherited)))
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
-    async with running(settings) as backend:
+async def _serve(settings: Settings, sockets: list[socket.socket], make_fleet: MakeFleet, *, hands_over: bool) -> None:
+    hangups = Hangups()
+    async with running(settings, make_fleet) as backend:
         server = _Server(configuration(backend))
-        host, port = listener.getsockname()[:2]
-        url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-        log.info("Pannier %s is listening on %s; its live page is %s/ui.", __version__, url, url)
-        await server.serve([listener])
+        server.config.timeout_lame_duck = _HANDOVER_S if hands_over else 0
+        server.config.load()
+        for each in sockets:
+            url = Address("https" if settings.tls_cert else "http", *each.getsockname()[:2]).url
+            log.info("Pannier %s is listening on %s; its live page is %s/ui.", __version__, url, url)
+        reloading = asyncio.create_task(hangups.obey(backend, server.config.ssl))
+        try:
+            await server.serve(sockets)
+        finally:
+            reloading.cancel()
     log.info("Stopped.")
 
 
@@ -63,6 +80,8 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if count := len(self.server_state.tasks):
             log.info("Stopping once %d open request(s) have finished; Ctrl+C stops at once.", count)
+        for server in self.servers:  # with socket activation, new connections wait for the next server from now on
+            server.close()
         await super().shutdown(sockets)
         if unfinished := self.server_state.tasks:
             for task in unfinished:
@@ -90,20 +109,6 @@ def configuration(backend: Backend) -> uvicorn.Config:
     )
 
 
-def _listen(settings: Settings) -> socket.socket:
-    host, port = settings.address.host, settings.address.port
-    try:
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 where there is both
-        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise PannierError(
-                f"port {port} on {host} is already in use, perhaps by Ollama or another Pannier; "
-                f"stop that server, or choose another port with OLLAMA_HOST={host}:PORT"
-            ) from None
-        raise PannierError(f"cannot listen on {host}, port {port}: {error.strerror}; check OLLAMA_HOST") from None
-
-
 def _raise_descriptor_limit() -> None:
     """Each connection and each snapshot takes one, and the usual soft limit is 1,024, or 256 on macOS."""
     if sys.platform != "win32":
@@ -114,18 +119,6 @@ def _raise_descriptor_limit() -> None:
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit if hard < 0 else min(limit, hard)), hard))
                 return
-
-
-def _check_certificate(settings: Settings) -> None:
-    if settings.tls_cert is None:
-        return
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    except OSError as error:
-        raise PannierError(
-            f"cannot use PANNIER_TLS_CERT with PANNIER_TLS_KEY ({error.strerror}); "
-            "give a PEM certificate and its own key, without a passphrase"
-        ) from None
 
 
 def _start_logging(debug: bool) -> None:

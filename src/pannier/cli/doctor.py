@@ -130,6 +130,7 @@ def _free_space(folder: Path) -> str:
 
 def _port(settings: Settings) -> Check:
     from pannier.api.access import check_binding
+    from pannier.api.keys.file import KeyFile
 
     url = settings.address.url
     try:
@@ -137,7 +138,7 @@ def _port(settings: Settings) -> Check:
     except NoServerError:
         yield "Server", f"{url}: not running; `pannier serve` starts it"
         try:
-            check_binding(settings)
+            check_binding(settings, KeyFile(settings.state_dir).current())
         except PannierError as error:
             yield Finding(str(error), fatal=True)
     except PannierError as error:

@@ -25,6 +25,8 @@ _COMMANDS = {
     "prune": "prune:prune",
     "search": "search:search",
     "plan": "plan:plan",
+    "keys": "keys:keys",
+    "usage": "usage:usage",
     "worker": "worker:worker",
     "service": "service:service",
     "engine": "engine:engine",

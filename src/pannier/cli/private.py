@@ -31,6 +31,7 @@ def private_server(needs_engine: bool) -> Iterator[Client]:
         "PANNIER_API_KEYS": key,
         "PANNIER_TLS_CERT": "",
         "PANNIER_TLS_KEY": "",
+        "PANNIER_PRELOAD": "",
         "PANNIER_DRAIN_TIMEOUT": "0",
     }
     settings = Settings.from_env(environment)

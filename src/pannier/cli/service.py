@@ -40,11 +40,12 @@ def service() -> None:
 def install() -> None:
     """Start the server now and at each login, with this shell's settings."""
     from pannier.api.access import check_binding
+    from pannier.api.keys.file import KeyFile
 
     manager, path = SystemManager(), saved.default_path()
     variables = saved.carried(os.environ, Path.cwd())
     settings = Settings.from_env(variables)
-    check_binding(settings)
+    check_binding(settings, KeyFile(settings.state_dir).current())
     address, earlier = settings.address.reachable(), _earlier(path)
     if not address.port:
         raise PannierError("OLLAMA_HOST has port 0, so clients could not find the service; name a port")

@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from pannier.errors import PannierError
+from pannier.private_files import write_private
 
 
 class Manager(Protocol):
@@ -34,23 +34,16 @@ def service_command(*arguments: str, python: str = sys.executable) -> list[str]:
 def written(path: Path, content: bytes) -> Iterator[None]:
     """Write a file that is the user's alone. If the block fails, the file is put back as it was."""
     before = path.read_bytes() if path.exists() else None
-    _replace(path, content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_private(path, content)
     try:
         yield
     except BaseException:
         if before is None:
             path.unlink()
         else:
-            _replace(path, before)
+            write_private(path, before)
         raise
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A temporary file is private from its first byte, and the rename leaves no half of one.
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(content)
-    Path(file.name).replace(path)
 
 
 def control(*command: str, remedy: str | None = None) -> str:

@@ -50,11 +50,27 @@ def _row(loaded: Loaded) -> dict[str, Any]:
         "requests": loaded.requests,
         "pid": loaded.pid,
         "plan": describe(loaded.plan),
-    }
+    } | ({"node": loaded.node} if loaded.node else {})
 
 
 async def metrics(http: HttpRequest) -> Response:
     return Response(backend(http).monitor.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-routes = [Route("/", root), Route("/api/version", version), Route("/api/ps", ps), Route("/metrics", metrics)]
+async def load(http: HttpRequest) -> Response:
+    return Response(backend(http).monitor.metrics.render_load(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def health(http: HttpRequest) -> Response:
+    """Anyone may ask, so it names no model."""
+    return json_reply({"status": "loading"}, 503) if backend(http).preloading else json_reply({"status": "ok"})
+
+
+routes = [
+    Route("/", root),
+    Route("/health", health),
+    Route("/api/version", version),
+    Route("/api/ps", ps),
+    Route("/metrics", metrics),
+    Route("/metrics/load", load),
+]

@@ -21,9 +21,9 @@ def arrived(state: State, event: events.Arrived) -> Iterator[Effect]:
         yield effects.OpenFiles(event.key)
     elif not model.tickets and not (model.runner and model.runner.is_ready):  # unloaded, but not quite gone yet
         model.options, model.keep_alive_s, model.backoff = limits.defaults, limits.keep_alive_s, Backoff()
-        model.pinned = False
-    if event.pinned and not model.pinned:
-        model.pinned = True
+        model.pinned_as.clear()
+    if event.pinned != (event.name in model.pinned_as):
+        model.pinned_as ^= {event.name}
         state.look_again()
     model.name, model.unloading = event.name, False
     model.keep_alive_s = model.keep_alive_s if event.keep_alive_s is None else event.keep_alive_s

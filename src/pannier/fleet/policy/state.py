@@ -132,7 +132,7 @@ class Model:
     keep_alive_s: float
     used_at: float
     has_files: bool = False
-    pinned: bool = False
+    pinned_as: set[str] = field(default_factory=set)  # those of its names whose settings pin it
     unloading: bool = False  # as soon as it is idle
     tickets: dict[int, Ticket] = field(default_factory=dict)  # in the order in which they began to wait
     runner: Runner | None = None
@@ -141,6 +141,10 @@ class Model:
 
     def having(self, standing: Standing) -> list[Ticket]:
         return [ticket for ticket in self.tickets.values() if ticket.standing is standing]
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self.pinned_as)
 
     @property
     def slots(self) -> int:

@@ -1,0 +1,1 @@
+"""API keys: what each may do, and where they are kept."""
