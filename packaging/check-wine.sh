@@ -16,6 +16,7 @@ engine=$(cd "$1" && pwd)
 shift
 work=${XDG_CACHE_HOME:-$HOME/.cache}/pannier-wine
 mingw=x86_64-w64-mingw32
+python=3.14
 mkdir -p "$work/home"
 
 # Runs a script with nothing of the caller's environment, and with no network but loopback.
@@ -41,19 +42,20 @@ if [[ -f $engine/CMakeLists.txt ]]; then
     done
 fi
 
-if [[ ! -f $work/ready ]]; then
+if [[ ! -f $work/ready-$python ]]; then
     rm -rf "$work"/{python,prefix,venv}
-    # Python 3.12 crashes under wine 8.
-    micromamba create --yes --quiet --prefix "$work/python" --platform win-64 --channel conda-forge python=3.11
+    micromamba create --yes --quiet --prefix "$work/python" --platform win-64 --channel conda-forge python=$python
+    # Wine 8 aborts in CopyFile2, and shutil does without it where there is none.
+    printf 'import _winapi\ndel _winapi.CopyFile2\n' >"$work/python/Lib/sitecustomize.py"
     # Extensions in Rust need a function that wine 8 has only under its older name.
     printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$work/random.def"
     $mingw-gcc-posix -shared -o "$work/python/bcryptprimitives.dll" "$work/random.def"
     # shellcheck disable=SC2016
     isolated 'wine winecfg -v win10; wine "$1/python/python.exe" -m venv --without-pip "Z:$1/venv"; wineserver -w' "$work" </dev/null 2>&1 | cat
-    touch "$work/ready"
+    touch "$work/ready-$python"
 fi
 
-uv pip install --quiet --python-platform windows --python-version 3.11 --only-binary :all: \
+uv pip install --quiet --python-platform windows --python-version $python --only-binary :all: \
     --target "$work/venv/Lib/site-packages" --requirements "$checkout/pyproject.toml" pytest pytest-timeout
 
 cd "$checkout"
