@@ -1,6 +1,7 @@
 """Takes translated requests to the service, and its events back."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -8,11 +9,13 @@ from functools import partial
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
-from pannier.api.http import backend, exchange
+from pannier.api.exchange import Exchange
+from pannier.api.http import Backend, backend, exchange
 from pannier.chat import budget
+from pannier.chat.caller import Caller, Tally
 from pannier.chat.capabilities import capabilities
 from pannier.chat.preparation import Preparation
-from pannier.chat.request import Delta, Done, Embeddings, Event, Request, Scores
+from pannier.chat.request import Delta, Done, Embeddings, Event, Request, Scores, Started
 from pannier.chat.service import Service
 
 Events = AsyncGenerator[Event]
@@ -21,10 +24,34 @@ Numbered = AsyncGenerator[tuple[int, Event]]
 
 def ask(http: HttpRequest, request: Request, shared: Preparation | None = None) -> Events:
     """Start an answer on the caller's account."""
+    request = replace(request, caller=admit(http, request.model))
+    return _counted(backend(http), exchange(http), backend(http).service.generate(request, shared))
+
+
+def admit(http: HttpRequest, model: str) -> Caller:
+    """Open the account of a request for a model, if its key's limits allow one more."""
     parts, account = backend(http), exchange(http)
-    _open_account(http, request.model)
-    request = replace(request, owner=account.owner, client=account.client)
-    return parts.monitor.follow(account, parts.service.generate(request, shared))
+    parts.monitor.begin(account, parts.store.get(model).name)
+    parts.limiter.admit(account, time.monotonic())
+    return account.caller
+
+
+async def _counted(parts: Backend, account: Exchange, events: Events) -> Events:
+    silent = True
+    async with aclosing(events):
+        async for event in events:
+            if type(event) is Delta:
+                if silent:
+                    silent = False
+                    parts.monitor.metrics.first_token(account.model, time.monotonic() - account.started_s)
+            elif type(event) is Started:
+                if not account.tallies:  # requests that came together were all admitted before any had a size
+                    parts.limiter.check_tokens(account, time.monotonic())
+                account.tallies.append(event.tally)
+            elif type(event) is Done:
+                account.unfinished -= 1
+                parts.monitor.metrics.answered(account.model, event.usage)
+            yield event
 
 
 async def thinking_if_able(http: HttpRequest, request: Request) -> Request:
@@ -37,17 +64,12 @@ async def thinking_if_able(http: HttpRequest, request: Request) -> Request:
 
 
 async def compute[Result: (Embeddings, Scores)](
-    http: HttpRequest, model: str, work: Callable[[Service], Awaitable[Result]]
+    http: HttpRequest, model: str, work: Callable[[Service, Caller], Awaitable[Result]]
 ) -> Result:
     """Embed or rerank on the caller's account."""
-    _open_account(http, model)
-    result = await work(backend(http).service)
-    backend(http).monitor.count(exchange(http), result.usage)
+    result = await work(backend(http).service, admit(http, model))
+    exchange(http).tallies.append(Tally(result.usage.prompt_tokens))
     return result
-
-
-def _open_account(http: HttpRequest, model: str) -> None:
-    backend(http).monitor.begin(exchange(http), backend(http).store.get(model).name)
 
 
 async def whole(events: Events) -> tuple[Delta, Done]:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from pannier.api import fields
 from pannier.api.answers import compute
-from pannier.api.http import backend, exchange, json_reply, read
+from pannier.api.http import backend, json_reply, read
 from pannier.chat.request import Embeddings
 from pannier.errors import InvalidRequestError
 from pannier.store.model import StoredModel
@@ -117,7 +117,7 @@ async def _embed(http: HttpRequest, body: EmbedBody, *, normalize: bool = True) 
     return await compute(
         http,
         body.model,
-        lambda service: service.embed(
+        lambda service, caller: service.embed(
             body.model,
             body.texts(),
             truncate=body.truncate,
@@ -125,7 +125,7 @@ async def _embed(http: HttpRequest, body: EmbedBody, *, normalize: bool = True) 
             normalize=normalize,
             options=body.options,
             keep_alive_s=fields.keep_alive_s(body.keep_alive),
-            client=exchange(http).client,
+            caller=caller,
         ),
     )
 
@@ -138,14 +138,14 @@ async def rerank(http: HttpRequest) -> Response:
     scores = await compute(
         http,
         body.model,
-        lambda service: service.rerank(
+        lambda service, caller: service.rerank(
             body.model,
             body.query,
             texts,
             truncate=body.truncate,
             options=body.options,
             keep_alive_s=keep_alive_s,
-            client=exchange(http).client,
+            caller=caller,
         ),
     )
     results = [

@@ -4,6 +4,7 @@ import asyncio
 from time import perf_counter_ns
 
 from pannier.chat.answer import Answer
+from pannier.chat.caller import Tally
 from pannier.chat.intake import Accepted
 from pannier.chat.output.parser import Parser
 from pannier.chat.prompting import Built
@@ -27,13 +28,14 @@ class Generation:
         self._document: list[str] = []
         self._prompt = built.prompt.tokens
         self._returns_context = isinstance(request.input, Completion) and not request.input.raw
-        self._cached = self._drafted = self._accepted = 0
+        self.tally = Tally(len(self._prompt))
+        self._drafted = self._accepted = 0
         self._began_ns, self._first_output_ns = perf_counter_ns(), 0
         self.ended: Ending | None = None
 
     def take(self, output: Output) -> list[Delta]:
         self._first_output_ns = self._first_output_ns or perf_counter_ns()
-        self._cached = output.cached_tokens
+        self.tally.cached_tokens = output.cached_tokens
         self._drafted += output.drafted_tokens
         self._accepted += output.accepted_tokens
         answer, deltas = self._answer, []
@@ -41,6 +43,7 @@ class Generation:
             deltas += answer.add(token)
             if answer.stop_string is not None:
                 break
+        self.tally.output_tokens = len(answer.tokens)
         if output.ending or answer.stop_string is not None:
             deltas += answer.finish()
             self.ended = output.ending if answer.stop_string is None else "stop"
@@ -60,7 +63,7 @@ class Generation:
             await asyncio.to_thread(self._checks.check_document, document)
         usage = Usage(
             prompt_tokens=len(self._prompt),
-            cached_tokens=self._cached,
+            cached_tokens=self.tally.cached_tokens,
             output_tokens=len(self._answer.tokens),
             thinking_tokens=self._answer.thinking_tokens,
             drafted_tokens=self._drafted,

@@ -1,6 +1,7 @@
 """A request's options, as what they ask of the planner and of the engine."""
 
 import random
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,7 +18,17 @@ _SHIFTED_CONTEXTS = 10  # an answer that shifts and never ends is stopped after 
 
 
 async def options(request: Request, model: StoredModel) -> Options:
-    return resolve(request.options, await budget.run(partial(_recommended, model)) | model.parameters)
+    """The caller's limit on answers refuses a request for more, and bounds one that names no length."""
+    found = resolve(request.options, await budget.run(partial(_recommended, model)) | model.parameters)
+    limit = request.caller.answer_tokens
+    if limit is None or 0 <= found.num_predict <= limit:
+        return found
+    if (asked := resolve(request.options, {}).num_predict) > limit:
+        raise InvalidRequestError(
+            f"the request asks for an answer of {asked} tokens but this key's limit is {limit}; "
+            "lower max_tokens, max_output_tokens or num_predict"
+        )
+    return replace(found, num_predict=limit)
 
 
 @lru_cache(maxsize=1024)
@@ -69,6 +80,7 @@ def job(request: Request, options: Options, built: Built, facts: Facts, context_
         grammar=built.constraint.grammar,
         thinking_end=built.constraint.thinking_end,
         thinking_budget=request.thinking_budget if built.constraint.thinking_end else None,
-        owner=request.owner,
-        client=request.client,
+        owner=request.caller.owner,
+        client=request.caller.client,
+        yields=request.caller.yields,
     )

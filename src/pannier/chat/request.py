@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from pannier.chat.caller import OPERATOR, Caller, Tally
 
 Role = str  # "system", "user", "assistant", "tool", or one that only some templates read; in lower case
 ThinkLevel = str  # as the client said it, in lower case: "minimal", "low", "medium", "high", "xhigh", "max" or another
@@ -72,8 +74,7 @@ class Request(Struct, frozen=True):
     top_logprobs: int | None = None  # None reports no logprobs
     logit_bias: dict[int, float] = {}
     render_only: bool = False
-    owner: str = ""  # stands for the API key: prefixes are not shared between owners
-    client: str = ""  # the key or, with none, the address: the server is shared fairly between clients
+    caller: Caller = OPERATOR
 
 
 class Logprob(Struct, frozen=True):
@@ -86,6 +87,7 @@ class Started(Struct, frozen=True):
     """The request was found valid and is with the model. Always the first event of an answer."""
 
     prompt_tokens: int
+    tally: Tally = field(default_factory=Tally)
 
 
 class Delta(Struct, frozen=True):

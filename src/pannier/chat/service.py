@@ -9,9 +9,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from pannier.chat import budget, intake, jobs, vectors
+from pannier.chat.caller import OPERATOR, Caller
 from pannier.chat.capabilities import Abilities, abilities
 from pannier.chat.generation import Generation
 from pannier.chat.intake import Accepted
+from pannier.chat.loading import Loader
 from pannier.chat.media import Decoder
 from pannier.chat.placeholders import PLACEHOLDER
 from pannier.chat.preparation import Preparation
@@ -19,7 +21,7 @@ from pannier.chat.prompting import Prompter
 from pannier.chat.request import Done, Embeddings, Event, Request, Scores, Started, Usage
 from pannier.engine.ipc.work import Media, Passages, Vectors
 from pannier.errors import InvalidRequestError
-from pannier.fleet.fleet import Fleet
+from pannier.fleet.interface import FleetLike
 from pannier.fleet.session import Session
 from pannier.options import Options, resolve
 from pannier.settings import Settings
@@ -31,8 +33,8 @@ MAX_TOKENIZED_CHARS = 2_000_000  # llama.cpp takes about 70 bytes for each
 
 
 class Service:
-    def __init__(self, settings: Settings, store: Store, fleet: Fleet) -> None:
-        self._settings, self._store, self._fleet = settings, store, fleet
+    def __init__(self, settings: Settings, store: Store, fleet: FleetLike) -> None:
+        self._settings, self._store, self._loader = settings, store, Loader(settings, fleet)
         self._decoder = Decoder()
 
     async def generate(self, request: Request, shared: Preparation | None = None) -> AsyncGenerator[Event]:
@@ -44,7 +46,7 @@ class Service:
         model = self._store.get(request.model)
         if intake.is_empty(request):
             options = resolve(request.options, model.parameters)
-            yield await self._load_or_unload(model, options, request.keep_alive_s, request.client)
+            yield await self._load_or_unload(model, options, request.keep_alive_s, request.caller)
             return
         options, shared = await jobs.options(request, model), shared or Preparation()
         async with self._opened(request, model, options, shared) as (accepted, prompter, session, load_ns):
@@ -56,8 +58,8 @@ class Service:
                 # An answer that outgrows the memory of the moment asks for more. Only its context may cut it short.
                 most = session.context_tokens if request.shift else session.facts.trained_tokens
                 job = jobs.job(request, options, built, session.facts, self._context_tokens(options, most))
-                yield Started(len(job.prompt.tokens))
                 generation = Generation(accepted, options, built)
+                yield Started(len(job.prompt.tokens), generation.tally)
                 async with aclosing(session.generate(job, partial(prompter.again, options.num_predict))) as outputs:
                     async for output in outputs:
                         for delta in generation.take(output):
@@ -90,14 +92,14 @@ class Service:
         normalize: bool = True,
         options: Mapping[str, Any] | None = None,
         keep_alive_s: float | None = None,
-        client: str = "",
+        caller: Caller = OPERATOR,
     ) -> Embeddings:
         if dimensions is not None and dimensions < 0:
             raise InvalidRequestError(f"dimensions must be positive, not {dimensions}")
         stored, able = await self._find(model)
         if "embedding" not in able.capabilities:
             raise InvalidRequestError(f'"{model}" does not support embeddings; choose an embedding model')
-        rows, usage = await self._read(stored, Passages(texts, 0, truncate, client=client), options, keep_alive_s)
+        rows, usage = await self._read(stored, Passages(texts, 0, truncate), options, keep_alive_s, caller)
         work = partial(vectors.embeddings, rows, dimensions, normalize)
         return Embeddings(await budget.run(work, len(rows.float32)), usage)
 
@@ -110,33 +112,33 @@ class Service:
         truncate: bool = True,
         options: Mapping[str, Any] | None = None,
         keep_alive_s: float | None = None,
-        client: str = "",
+        caller: Caller = OPERATOR,
     ) -> Scores:
         stored, able = await self._find(model)
         if not able.ranks:
             raise InvalidRequestError(f'"{model}" does not support reranking; choose a cross-encoder')
-        rows, usage = await self._read(stored, Passages(documents, 0, truncate, query, client), options, keep_alive_s)
+        rows, usage = await self._read(stored, Passages(documents, 0, truncate, query), options, keep_alive_s, caller)
         return Scores(vectors.relevance(rows, able.architecture), usage)
 
-    async def tokenize(self, model: str, text: str, client: str = "") -> list[int]:
+    async def tokenize(self, model: str, text: str, caller: Caller = OPERATOR) -> list[int]:
         if len(text) > MAX_TOKENIZED_CHARS:
             raise InvalidRequestError(
                 f"the text has {len(text)} characters and the limit is {MAX_TOKENIZED_CHARS}; send it in parts"
             )
-        async with self._as_stored(model, client) as session:
+        async with self._as_stored(model, caller) as session:
             return (await session.tokenize([text], add_special=False)).tokens
 
-    async def detokenize(self, model: str, tokens: list[int], client: str = "") -> str:
+    async def detokenize(self, model: str, tokens: list[int], caller: Caller = OPERATOR) -> str:
         if len(tokens) > MAX_TOKENIZED_CHARS:
             raise InvalidRequestError(
                 f"the request has {len(tokens)} tokens and the limit is {MAX_TOKENIZED_CHARS}; send them in parts"
             )
-        async with self._as_stored(model, client) as session:
+        async with self._as_stored(model, caller) as session:
             return (await session.detokenize(tokens)).decode(errors="replace")
 
-    def _as_stored(self, name: str, client: str) -> AbstractAsyncContextManager[Session]:
+    def _as_stored(self, name: str, caller: Caller) -> AbstractAsyncContextManager[Session]:
         model = self._store.get(name)
-        return self._fleet.open(model, jobs.load_options(resolve({}, model.parameters)), None, client)
+        return self._loader.open(model, resolve({}, model.parameters), None, caller)
 
     async def _find(self, name: str) -> tuple[StoredModel, Abilities]:
         model = self._store.get(name)
@@ -146,12 +148,12 @@ class Service:
         return min(options.num_ctx or self._settings.context_length or most, most)
 
     async def _load_or_unload(
-        self, model: StoredModel, options: Options, keep_alive_s: float | None, client: str
+        self, model: StoredModel, options: Options, keep_alive_s: float | None, caller: Caller
     ) -> Done:
         if keep_alive_s == 0:
-            await self._fleet.unload(model)
+            await self._loader.unload(model, caller)
             return Done("unload")
-        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s, client) as session:
+        async with self._loader.open(model, options, keep_alive_s, caller) as session:
             return Done("load", context_tokens=self._context_tokens(options, session.context_tokens))
 
     @asynccontextmanager
@@ -167,13 +169,18 @@ class Service:
 
         async with shared:
             accepted, media = await shared.once("input", accept)
-            asked, load_options = perf_counter_ns(), jobs.load_options(options)
-            async with self._fleet.open(model, load_options, request.keep_alive_s, request.client) as session:
+            asked = perf_counter_ns()
+            async with self._loader.open(model, options, request.keep_alive_s, request.caller) as session:
                 prompter = Prompter(accepted, media, session, self._context_tokens(options, session.context_tokens))
                 yield accepted, prompter, session, perf_counter_ns() - asked
 
     async def _read(
-        self, model: StoredModel, passages: Passages, requested: Mapping[str, Any] | None, keep_alive_s: float | None
+        self,
+        model: StoredModel,
+        passages: Passages,
+        requested: Mapping[str, Any] | None,
+        keep_alive_s: float | None,
+        caller: Caller,
     ) -> tuple[Vectors, Usage]:
         arrived, options = perf_counter_ns(), resolve(requested or {}, model.parameters)
         if len(passages.texts) > MAX_PASSAGES:
@@ -181,11 +188,12 @@ class Service:
                 f"the request has {len(passages.texts)} inputs and the limit is {MAX_PASSAGES}; send them in parts"
             )
         if not passages.texts:
-            await self._load_or_unload(model, options, keep_alive_s, passages.client)
+            await self._load_or_unload(model, options, keep_alive_s, caller)
             return Vectors(b"", 1, 0), Usage()
-        async with self._fleet.open(model, jobs.load_options(options), keep_alive_s, passages.client) as session:
+        async with self._loader.open(model, options, keep_alive_s, caller) as session:
             load_ns = perf_counter_ns() - arrived
             context_tokens = self._context_tokens(options, session.context_tokens)
-            rows = await session.embed(replace(passages, context_tokens=context_tokens))
+            passages = replace(passages, context_tokens=context_tokens, client=caller.client, yields=caller.yields)
+            rows = await session.embed(passages)
         total_ns = perf_counter_ns() - arrived
         return rows, Usage(rows.token_count, load_ns=load_ns, prompt_ns=total_ns - load_ns, total_ns=total_ns)

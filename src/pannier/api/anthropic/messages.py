@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from pannier.api import fields, tools
-from pannier.api.answers import ask, thinking_if_able, whole
+from pannier.api.answers import admit, ask, thinking_if_able, whole
 from pannier.api.anthropic.message_writer import FRAMING, MessageWriter
 from pannier.api.body import encode
 from pannier.api.http import Stream, backend, json_reply, read
@@ -224,4 +225,5 @@ async def create(http: HttpRequest) -> Response:
 
 async def count_tokens(http: HttpRequest) -> Response:
     request = await thinking_if_able(http, (await read(http, MessagesBody)).request())
+    request = replace(request, caller=admit(http, request.model))
     return json_reply({"input_tokens": await backend(http).service.count_tokens(request)})

@@ -11,9 +11,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pannier.api import fields, tools
-from pannier.api.answers import Events, ask, thinking_if_able, whole
+from pannier.api.answers import Events, admit, ask, thinking_if_able, whole
 from pannier.api.body import decode
-from pannier.api.http import Stream, backend, exchange, json_reply, line, read
+from pannier.api.http import Stream, backend, json_reply, line, read
 from pannier.chat.request import Completion, Delta, Done, Message, Request, ToolCall
 from pannier.errors import InvalidRequestError
 
@@ -217,14 +217,14 @@ async def _reply(http: HttpRequest, request: Request, *, stream: bool) -> Respon
 
 async def tokenize(http: HttpRequest) -> Response:
     body = await read(http, TokenizeBody)
-    return json_reply({"tokens": await backend(http).service.tokenize(body.model, body.content, exchange(http).client)})
+    tokens = await backend(http).service.tokenize(body.model, body.content, admit(http, body.model))
+    return json_reply({"tokens": tokens})
 
 
 async def detokenize(http: HttpRequest) -> Response:
     body = await read(http, DetokenizeBody)
-    return json_reply(
-        {"content": await backend(http).service.detokenize(body.model, body.tokens, exchange(http).client)}
-    )
+    text = await backend(http).service.detokenize(body.model, body.tokens, admit(http, body.model))
+    return json_reply({"content": text})
 
 
 routes = [
