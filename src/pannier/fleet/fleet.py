@@ -149,6 +149,10 @@ class Fleet:
         return self._state.interrupted
 
     @property
+    def serving(self) -> dict[str, bool]:
+        return {"": True}
+
+    @property
     def queued(self) -> int:
         """The requests that wait for a load or a slot."""
         return self._state.queued

@@ -35,6 +35,11 @@ class FleetLike(Protocol):
     def interrupted(self) -> Counter[str]: ...
 
     @property
+    def serving(self) -> dict[str, bool]:
+        """Whether each node takes requests, by its name. A single machine's is empty."""
+        ...
+
+    @property
     def queued(self) -> int: ...
 
     @property
