@@ -1,0 +1,1 @@
+"""Replicas on several machines: one front routes requests to nodes, and each node runs its own fleet."""
