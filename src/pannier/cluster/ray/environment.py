@@ -1,0 +1,64 @@
+"""The environment in which Ray contacts nothing but the cluster, and leaves the machine to Pannier."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+_FOLDER, _OWN_VALUES = "_PANNIER_NODE_FOLDER", "_PANNIER_NODE_ENVIRONMENT"
+_CHANGED_FOR_RAY = ("HOME", "OMP_NUM_THREADS")
+_PASSED_ON = ("RAY_USE_TLS", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
+
+_RAY = {
+    "RAY_AUTH_MODE": "token",
+    # With statistics off, Ray still reports that they are off. A URL that it cannot send to stops that too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    # Otherwise its processes aim a socket at a public address to learn their own. Each node is told its address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # The planner shares out the devices and the memory.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_worker_niceness": "0",
+    # Records of each call, which nothing here reads.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_ROTATION_MAX_BYTES": str(8 << 20),
+}
+
+
+def prepare(folder: Path, token: str) -> None:
+    """Fill a folder that only this user can read."""
+    (folder / "token").write_text(token)
+    # Unless this file is in its home, Ray asks the metadata services of three clouds which one it is in.
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+
+
+def enter_as_driver(folder: Path) -> None:
+    """For this process, which is about to call Ray and starts none of it."""
+    wanted = _with_settings(folder, os.environ)
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted)
+
+
+def _with_settings(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """Of the user's own settings for Ray, only those for TLS apply."""
+    kept = {name: value for name, value in environment.items() if not name.startswith("RAY_") or name in _PASSED_ON}
+    return kept | _RAY | {"RAY_AUTH_TOKEN_PATH": str(folder / "token")}
+
+
+def for_ray(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    own_values = json.dumps({name: environment.get(name) for name in _CHANGED_FOR_RAY})
+    return _with_settings(folder, environment) | {"HOME": str(folder), _FOLDER: str(folder), _OWN_VALUES: own_values}
+
+
+def restore_in_replica() -> Path:
+    """Undo what would mislead the fleet and its runners, and return the node's folder."""
+    for name, value in json.loads(os.environ[_OWN_VALUES]).items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    return Path(os.environ[_FOLDER])
