@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import click
+import list_names
 
 from pannier import llama_build
 from pannier.installer import source
@@ -51,6 +52,7 @@ def main(sdist_version: str, tag: str) -> None:
     print(f"Pinned {commit} as {tag}.", flush=True)
     llama_build.pin.cache_clear()
     source.fetch(lambda _: None)
+    list_names.write()
 
     os.environ.pop("PANNIER_ENGINE", None)  # the tests then build the pinned source
     pytest = [sys.executable, "-m", "pytest", "--quiet"]

@@ -6,7 +6,7 @@ from contextlib import closing
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
 from pannier.engine.llama import cpp, loading, log, logged_sizes
-from pannier.engine.llama.library import lib
+from pannier.engine.llama.library import ffi, lib
 from pannier.engine.llama.model import Model
 from pannier.engine.llama.projector_graphs import GraphMeter
 from pannier.errors import RunnerError
@@ -19,6 +19,15 @@ _LOWEST_LIMIT = 256
 
 def measure(path: str, model: Model) -> Projector:
     return _queried(path, model) if capabilities.has(Capability.PROJECTOR_USAGE) else _logged(path, model)
+
+
+def try_to_open(path: str) -> None:
+    """Raise with llama.cpp's reason if it cannot load the projector, with no model beside it."""
+    with log.capture() as captured:
+        projector = lib.mtmd_init_from_file(os.fsencode(path), ffi.NULL, loading.projector_params(0, threads=1))
+    if not projector:
+        raise loading.failure("the projector", captured.complaints, Placement())
+    lib.mtmd_free(projector)
 
 
 def _queried(path: str, model: Model) -> Projector:
