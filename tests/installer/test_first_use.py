@@ -7,9 +7,11 @@ import threading
 import pytest
 
 from pannier import llama_build
+from tests.store.importers import roberta
 from tests.support import tiny
 from tests.support.command import PANNIER, Terminal, pannier
 from tests.support.mirror import archive_name, pack
+from tests.support.registry import Hub
 from tests.support.server import Server, scratch_environment, wait_until
 
 TAG = llama_build.pin().tag
@@ -34,6 +36,15 @@ def test_only_a_command_that_runs_a_model_installs_the_engine(env, mirror, tmp_p
 
     with Terminal(env, "run", "tiny", "--verbose", "Hello") as terminal:
         assert re.search(rf"downloading {archive_name(TAG)}: 100%", terminal.expect("eval rate"))
+
+
+def test_pull_that_must_quantize_installs_the_engine(env, mirror, tmp_path):
+    files = {path.name: path.read_bytes() for path in roberta.write(tmp_path / "checkpoint").iterdir()}
+
+    with Hub() as hub:
+        said = pannier(env | {"HF_ENDPOINT": hub.url}, "pull", "--insecure", hub.add("me/m", files) + ":Q4_0").stderr
+
+    assert re.search(r"installing llama.cpp.*quantizing F16 model to Q4_0.*success", said, re.DOTALL)
 
 
 def test_killed_first_run_leaves_nothing_broken_and_two_at_once_download_once(env, mirror, tmp_path):

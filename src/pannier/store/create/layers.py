@@ -10,7 +10,7 @@ from pathlib import Path
 from pannier.errors import InvalidRequestError
 from pannier.store import disk, merging, shards
 from pannier.store.blobs import Blobs
-from pannier.store.create.quantizing import quantize
+from pannier.store.create.quantizing import ensure_engine, quantize
 from pannier.store.create.sources import is_checkpoint, parts_of
 from pannier.store.header import Header, HeaderError, read_header
 from pannier.store.manifest import LAYER_PREFIX, Layer
@@ -68,6 +68,7 @@ class LayerMaker:
         if len(paths) > 1:  # llama.cpp finds the other shards by their names
             names = parts_of(f"model-00001-of-{len(paths):05}.gguf")
             source = self._linked(dict(zip(names, map(File, paths), strict=True))) / names[0]
+        ensure_engine(self.report)
         meter = self._meter(f"quantizing {header.file_type} model to {quantization}")
         quantize(source, header, target, quantization, meter)
         return self.layer(File(target), "model", None)

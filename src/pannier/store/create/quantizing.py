@@ -8,11 +8,15 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
+from pannier import llama_build
 from pannier.devices.environment import PROCESS_ENVIRONMENT
 from pannier.errors import InvalidRequestError, PannierError
 from pannier.store import disk
 from pannier.store.ggml import FILE_TYPES
 from pannier.store.header import Header
+from pannier.store.progress import Progress, Report
 
 UNQUANTIZED = ("F32", "F16", "BF16")
 # With a generous count of bits per weight, to check the disk. The smaller types need an importance matrix.
@@ -29,6 +33,22 @@ def quantization_named(text: str) -> str:
     if name not in _BITS:
         raise InvalidRequestError(f"unsupported quantization type {text[:40]!r}; use one of {', '.join(_BITS)}")
     return name
+
+
+def ensure_engine(report: Report) -> None:
+    """A server that was started only to pull or create a model may have none."""
+    if llama_build.has_engine():
+        return
+    report(step := Progress("installing llama.cpp, which quantizes the model; this happens once"))
+    command, pipe = [sys.executable, "-P", "-m", "pannier.installer"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as child:
+        assert child.stdout
+        for line in child.stdout:
+            step = msgspec.json.decode(line, type=Progress)
+            report(Progress(step.status.partition("\n")[0]))
+        child.wait()  # before the pipe closes, which would tell it to give up
+    if child.returncode:
+        raise PannierError(f"quantizing needs an engine, and none could be installed: {step.status}")
 
 
 def quantize(source: Path, header: Header, target: Path, name: str, progress: Callable[[int, int], None]) -> None:
