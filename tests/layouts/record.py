@@ -38,8 +38,6 @@ def record(name, folder):
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
-    if name == "llama4":
-        model.multi_modal_projector.register_forward_hook(by_columns)
     inputs = {"text": {"input_ids": torch.tensor([checkpoints.PROMPT])}}
     if name in PICTURES:
         inputs["image"] = with_image(name)
@@ -55,11 +53,6 @@ def record(name, folder):
     result = {kind: [round(value, 3) for value in row[:KEPT_LOGITS].tolist()] for kind, row in rows.items()}
     result |= {"transformers": transformers.__version__, "shapes": shapes}
     (checkpoints.RECORDED / f"{name}.json").write_text(json.dumps(result, separators=(",", ":")) + "\n")
-
-
-def by_columns(module, inputs, features):
-    """llama.cpp gives Llama 4 the 4 x 4 tokens of a tile column by column, whatever the file's layout."""
-    return features.reshape(4, 4, -1).transpose(0, 1).reshape(features.shape)
 
 
 def published(name, shapes):

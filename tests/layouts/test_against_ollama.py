@@ -2,12 +2,14 @@
 
 import base64
 import io
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from pannier.engine.llama import tiles
 from pannier.store import layouts
 from pannier.store.blobs import hash_file
 from pannier.store.header import read_header
@@ -55,7 +57,8 @@ def errors(name, files):
             logits = {"text": model.read(checkpoints.PROMPT)}
             around = checkpoints.BEFORE_IMAGE, checkpoints.AFTER_IMAGE
             if "image" in recorded:
-                logits["image"] = model.look(Path(files.projector), checkpoints.picture(name), *around)
+                arrange = partial(tiles.in_trained_order, architecture=read_header(files.weights).architecture)
+                logits["image"] = model.look(Path(files.projector), checkpoints.picture(name), *around, arrange)
             if "audio" in recorded:
                 logits["audio"] = model.listen(Path(files.projector), checkpoints.sound(), *around)
     return {

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from pannier.engine.llama import log
+from pannier.engine.llama import log, tiles
 from pannier.engine.llama.library import exported, ffi, lib
 
 
@@ -45,17 +45,20 @@ class Direct(ExitStack):
             assert lib.llama_process(self.context, lib.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
         return self._last_logits()
 
-    def look(self, projector, pixels, before, after):
-        """Start the sequence with text, an image (rows, columns, RGB bytes) and text; return the last logits."""
+    def look(self, projector, pixels, before, after, arrange=None):
+        """Start the sequence with text, an image (rows, columns, RGB bytes) and text; return the last logits.
+
+        `arrange` is given each encoded tile and the width of a token, and returns what the model is to read.
+        """
         bitmap = lib.mtmd_bitmap_init(pixels.shape[1], pixels.shape[0], pixels.tobytes())
-        return self._take(projector, bitmap, before, after)
+        return self._take(projector, bitmap, before, after, arrange)
 
     def listen(self, projector, samples, before, after):
         """The same with audio, as float32 at the projector's rate."""
         bitmap = lib.mtmd_bitmap_init_from_audio(len(samples), ffi.from_buffer("float[]", samples))
         return self._take(projector, bitmap, before, after)
 
-    def _take(self, projector, bitmap, before, after):
+    def _take(self, projector, bitmap, before, after, arrange=None):
         params = lib.mtmd_context_params_default()
         params.use_gpu, params.warmup, params.n_threads = False, False, 1
         vision = lib.mtmd_init_from_file(bytes(projector), self.model, params)
@@ -67,10 +70,21 @@ class Direct(ExitStack):
         prompt = ffi.new("char[]", before.encode() + ffi.string(lib.mtmd_default_marker()) + after.encode())
         assert lib.mtmd_tokenize(vision, chunks, [(prompt, len(prompt) - 1, False, True)], [bitmap], 1) == 0
         self.clear()
-        batch_tokens = lib.llama_n_ubatch(self.context)
-        signature = "int (*)(projector_p, context_p, void *, int, int, int, bool, int *)"
-        prefill = undeclared("mtmd", "mtmd_helper_eval_chunks", signature)
-        assert prefill(vision, self.context, chunks, 0, 0, batch_tokens, True, [0]) == 0
+        batch_tokens, width = lib.llama_n_ubatch(self.context), lib.llama_model_n_embd_inp(self.model)
+        signature = "int (*)(projector_p, context_p, chunk_p, int, int, int, bool, int32_t *)"
+        prefill, position = undeclared("mtmd", "mtmd_helper_eval_chunk_single", signature), ffi.new("int32_t *")
+        for index in range(count := lib.mtmd_input_chunks_size(chunks)):
+            chunk, place = lib.mtmd_input_chunks_get(chunks, index), (position[0], 0, batch_tokens)
+            if arrange and tiles.is_tile(chunk):
+                assert lib.mtmd_encode_chunk(vision, chunk) == 0
+                data = ffi.buffer(
+                    lib.mtmd_get_output_embd(vision), 4 * width * lib.mtmd_input_chunk_get_n_tokens(chunk)
+                )
+                rows = ffi.from_buffer("float[]", arrange(np.frombuffer(data, np.float32), width))
+                decode = lib.mtmd_helper_decode_image_chunk
+                assert decode(vision, self.context, chunk, rows, *place, position, ffi.NULL, ffi.NULL) == 0
+            else:
+                assert prefill(vision, self.context, chunk, *place, index == count - 1, position) == 0
         return self._last_logits()
 
     def _last_logits(self):

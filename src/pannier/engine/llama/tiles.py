@@ -1,10 +1,12 @@
 """Cutting images and audio into tiles: the parts that a projector encodes in one piece."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pannier.engine.ipc.work import SAMPLE_RATE, SEGMENT_SAMPLES, Audio, Image
 from pannier.engine.llama.library import Pointer, ffi, lib
@@ -50,6 +52,14 @@ def split(projector: Pointer, segment: Segment, *, with_data: bool) -> Iterator[
 
 def is_tile(part: Pointer) -> bool:
     return bool(lib.mtmd_input_chunk_get_type(part) != lib.MTMD_INPUT_CHUNK_TYPE_TEXT)
+
+
+def in_trained_order(rows: NDArray[np.float32], width: int, architecture: str) -> NDArray[np.float32]:
+    """An encoded tile. llama.cpp leaves Llama 4's square of tokens by columns, and the model was trained on rows."""
+    if architecture != "llama4":
+        return rows
+    side = math.isqrt(rows.size // width)
+    return rows.reshape(side, side, width).swapaxes(0, 1).ravel()
 
 
 def _audio_bitmap(segment: AudioSegment, rate: int, with_data: bool) -> Pointer:
