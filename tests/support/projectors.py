@@ -38,6 +38,18 @@ def pixtral(folder):
     return tiny.save(folder / "pixtral-projector.gguf", "clip", _vision("pixtral", block_count=1), tensors)
 
 
+def qwen25vl(folder):
+    """It sees up to 4,096 tokens of 32 x 32 pixels. Its attention has a mask with a value for each pair of patches."""
+    draw, merged = tiny.Draw(6), 4 * WIDTH
+    shapes = {f"v.blk.{block}.{name}": shape for block in (0, 1) for name, shape in _LAYER.items()}
+    shapes |= {"v.post_ln": (WIDTH,), "mm.0": (merged, merged), "mm.2": (TEXT_WIDTH, merged)}
+    tensors = {f"{name}.weight": draw.matrix(*shape) for name, shape in shapes.items()}
+    tensors |= {f"{name}.bias": draw.values(shape[0], deviation=0.1) for name, shape in shapes.items()}
+    tensors |= {f"v.patch_embd.weight{frame}": draw.values(WIDTH, 3, 16, 16, deviation=0.05) for frame in ("", ".1")}
+    keys = _vision("qwen2.5vl_merger", block_count=2, n_wa_pattern=2, window_size=128)
+    return tiny.save(folder / "qwen25vl-projector.gguf", "clip", keys, tensors)
+
+
 def whisper(folder):
     """Qwen2-Audio's: it only hears, through a spectrogram, and gives 750 tokens for any 30 seconds or part of them."""
     draw, mels = tiny.Draw(5), 80

@@ -4,6 +4,8 @@ import bisect
 import math
 import os
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -14,6 +16,15 @@ from pannier.engine.llama.model import Model
 from pannier.planner.plan import Placement
 
 _SMALL_SIDE, _LARGE_SIDE = 64, 8192  # pixels
+_RUNGS = 256, 1024  # tokens: measured on the way to a larger image
+_MOST_SCRATCH_BYTES = 256 << 20  # for a measurement, which runs before anything is reserved
+_MARGIN = 1.1  # on what is extrapolated
+
+
+class _Measured(NamedTuple):
+    tokens: int
+    graph_bytes: int
+    scratch_bytes: int
 
 
 class GraphMeter:
@@ -25,6 +36,7 @@ class GraphMeter:
     def __init__(self, path: str, model: Model, *, warm_up: bool) -> None:
         self._buffer_bytes = self._resident_bytes = 0
         self.scratch_bytes = 0  # the most that the host has held just to fill a graph's inputs, such as a mask
+        self._measured: list[_Measured] = []
         self._callback = ffi.callback("bool(struct ggml_tensor *, bool, void *)", self._stop_early)
         params = loading.projector_params(0, threads=1)
         params.warmup, params.cb_eval = warm_up, self._callback
@@ -54,10 +66,23 @@ class GraphMeter:
     def image_bytes(self, tokens: int) -> int:
         """For an image of that many tokens, in any shape."""
         wanted = min(tokens, self.largest_square())
-        side = bisect.bisect_left(range(_LARGE_SIDE), wanted, _SMALL_SIDE, key=self._square_tokens)
-        size = self._graph_bytes(Image(b"", side, side, bytes(3 * side * side)))
+        for rung in _RUNGS:
+            if max((each.tokens for each in self._measured), default=0) < rung < wanted:
+                self._measure_square(rung)
+        if len(self._measured) > 1:
+            first, last = self._measured[0], self._measured[-1]
+            scratch = last.scratch_bytes * (tokens / last.tokens) ** 2
+            if scratch > _MOST_SCRATCH_BYTES and first.tokens < last.tokens < tokens:
+                self.scratch_bytes = math.ceil(_MARGIN * scratch)
+                return math.ceil(_MARGIN * _extrapolated(first, last, tokens))
         # An oblong can have a few more tokens than the largest square, and a graph grows at most quadratically.
-        return math.ceil(size * max(1, tokens / wanted) ** 2)
+        return math.ceil(self._measure_square(wanted) * max(1, tokens / wanted) ** 2)
+
+    def _measure_square(self, tokens: int) -> int:
+        side = bisect.bisect_left(range(_LARGE_SIDE), tokens, _SMALL_SIDE, key=self._square_tokens)
+        size = self._graph_bytes(Image(b"", side, side, bytes(3 * side * side)))
+        self._measured.append(_Measured(self._square_tokens(side), size, self.scratch_bytes))
+        return size
 
     def _square_tokens(self, side: int) -> int:
         """Without the tokens that some models put at the end of each row."""
@@ -86,11 +111,21 @@ class GraphMeter:
         return asking
 
 
+def _extrapolated(first: _Measured, last: _Measured, tokens: int) -> float:
+    """A graph has a part for each token and a part for each pair, so its bytes per token lie on a line."""
+    low, high = first.graph_bytes / first.tokens, last.graph_bytes / last.tokens
+    slope = max(0, high - low) / (last.tokens - first.tokens)
+    return tokens * (high + slope * (tokens - last.tokens))
+
+
 def _peak_bytes() -> int:
     """The most that this process has ever had in memory."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
-    else:  # noqa: RET505 (mypy skips only a branch)
+    elif sys.platform == "linux":  # noqa: RET505 (mypy skips only a branch)
+        # There, ru_maxrss starts at what the parent had.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    else:
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
