@@ -89,3 +89,12 @@ def test_mac_gives_up_cached_files_and_purgeable_pages():
     assert macos.available_bytes(lambda name: values.get(name, b"")) == 321 * 16384
     del values["vm.page_pageable_external_count"]
     assert macos.available_bytes(lambda name: values.get(name, b"")) is None
+
+
+def test_worker_offers_the_integrated_gpus_that_a_server_would_use(monkeypatch):
+    monkeypatch.setattr(gpus.platform, "machine", lambda: "x86_64")
+    readings = [integrated("Intel(R) Iris(R) Xe Graphics"), integrated("Orin", "CUDA0")]
+
+    unset, on, off = (gpus.usable_names(readings, setting) for setting in (None, True, False))
+
+    assert (unset, on, off) == ({"CUDA0"}, {"CUDA0", "Vulkan0"}, set())

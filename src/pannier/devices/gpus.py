@@ -30,6 +30,12 @@ def devices(readings: Sequence[GpuReading], use_integrated: bool | None) -> list
     ]
 
 
+def usable_names(readings: Sequence[GpuReading], use_integrated: bool | None) -> set[str]:
+    """Those that a server would use, for a worker to offer. Under CUDA, every integrated GPU is a strong one."""
+    strong = {gpu.name for gpu in readings if gpu.name.startswith("CUDA") and use_integrated is not False}
+    return strong | {device.id for device in devices(readings, use_integrated) if not device.problem}
+
+
 def apple_gpu(gpu: GpuReading, used_bytes: int) -> Device:
     """Metal's limit holds for the whole system, but its free figure counts only the process that asks."""
     free = max(0, min(gpu.free_bytes, gpu.total_bytes - used_bytes))

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from pannier.devices.gpus import usable_names
 from pannier.devices.readings import GpuReading
 from pannier.engine.llama.library import Pointer, ffi, lib, load_backends, text
 from pannier.errors import PannierError
@@ -28,6 +29,13 @@ def gpus() -> list[Pointer]:
     """This machine's cards, or its integrated GPUs if it has none."""
     found = all_gpus()
     return [gpu for gpu in found if lib.ggml_backend_dev_type(gpu) == lib.GGML_BACKEND_DEVICE_TYPE_GPU] or found
+
+
+def usable_gpus(use_integrated: bool | None) -> list[Pointer]:
+    """Those of `gpus` that OLLAMA_IGPU_ENABLE leaves. On CUDA this makes a context."""
+    readings = [properties(gpu) for gpu in gpus()]
+    usable = usable_names(readings, use_integrated)
+    return [gpu for gpu, reading in zip(gpus(), readings, strict=True) if reading.name in usable]
 
 
 def properties(device: Pointer) -> GpuReading:
