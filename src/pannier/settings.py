@@ -206,6 +206,11 @@ class Settings(FromEnvironment):
         if (self.tls_cert is None) != (self.tls_key is None):
             raise SettingError("only one of PANNIER_TLS_CERT and PANNIER_TLS_KEY is set; set both or neither")
 
+    @property
+    def is_private(self) -> bool:
+        """Whether this is the server of a single command, whose port and key are made up for it."""
+        return not self.address.port
+
     def for_model(self, short_name: str) -> ModelSettings:
         return self.model_settings.get(model_key(short_name), ModelSettings())
 

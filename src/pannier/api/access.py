@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from pannier.api.failures import HttpError
-from pannier.api.keys.rules import Key, Keys, digest, from_environment
+from pannier.api.keys.rules import Key, Keys, digest
 from pannier.errors import PannierError
 from pannier.settings import Settings
 
@@ -24,7 +24,12 @@ _MANAGING_PREFIXES = (
 
 
 def environment_keys(settings: Settings) -> Keys:
-    return from_environment(settings.api_keys, admin=False) | from_environment(settings.admin_keys, admin=True)
+    """Each is named by the start of its hash. A private server's has one name, so that its usage adds up."""
+    admins = set(map(digest, settings.admin_keys))
+    return {
+        sha256: Key("private-server" if settings.is_private else sha256[:8], sha256, "", sha256 in admins)
+        for sha256 in map(digest, (*settings.admin_keys, *settings.api_keys))
+    }
 
 
 def check_binding(settings: Settings, stored: Keys | None) -> None:

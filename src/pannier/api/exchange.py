@@ -34,10 +34,6 @@ class Exchange:
         return self.key.sha256[:16] if self.key else ""
 
     @property
-    def client(self) -> str:
-        return self.owner or self.address
-
-    @property
     def key_name(self) -> str:
         return self.key.name if self.key else ""
 

@@ -2,16 +2,12 @@
 
 import logging
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from urllib.parse import quote
 
 from pannier.api.events import EventLog
 from pannier.api.exchange import Exchange
 from pannier.api.metrics import Metrics
 from pannier.api.usage import UsageLog
-from pannier.chat.caller import Tally
-from pannier.chat.request import Delta, Done, Event, Started, Usage
 from pannier.fleet.fleet import opened_requests
 
 log = logging.getLogger("pannier.requests")
@@ -43,25 +39,6 @@ class Monitor(logging.Handler):
     def begin(self, exchange: Exchange, model: str) -> None:
         exchange.model = model
         opened_requests.set(self.open.setdefault(exchange, []))
-
-    async def follow(self, exchange: Exchange, events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
-        tally = Tally()
-        async with aclosing(events):
-            async for event in events:
-                if type(event) is Delta:
-                    if not tally.output_tokens:
-                        self.metrics.first_token(exchange.model, time.monotonic() - exchange.started_s)
-                    tally.output_tokens += 1
-                elif type(event) is Started:
-                    tally.prompt_tokens = event.prompt_tokens
-                    exchange.tallies.append(tally)
-                elif type(event) is Done:
-                    tally.cached_tokens, tally.output_tokens = event.usage.cached_tokens, event.usage.output_tokens
-                    self.metrics.answered(exchange.model, event.usage)
-                yield event
-
-    def count(self, exchange: Exchange, usage: Usage) -> None:
-        exchange.tallies.append(Tally(usage.prompt_tokens))
 
     def record(self, exchange: Exchange, route: str | None) -> None:
         """Close the account of a request, however it ended."""

@@ -18,6 +18,7 @@ from pannier.api.http import backend, exchange, is_local, json_reply, read
 from pannier.api.keys import rules
 from pannier.api.keys.rules import Key, Keys, Limit, Priority
 from pannier.errors import InvalidRequestError
+from pannier.settings import Settings
 
 log = logging.getLogger("pannier.api")
 
@@ -41,7 +42,7 @@ class NewKey(Terms, kw_only=True):
 
 async def list_keys(http: HttpRequest) -> Response:
     parts = backend(http)
-    every = {**environment_keys(parts.settings), **(parts.keys.current() or {})}
+    every = {**_lasting(parts.settings), **(parts.keys.current() or {})}
     return json_reply({"keys": list(map(_shown, every.values()))})
 
 
@@ -78,8 +79,13 @@ async def _change(http: HttpRequest, deed: str, edit: Callable[[Keys, Keys], Key
     parts, account = backend(http), exchange(http)
     if not (account.key or is_local(http)):
         raise HttpError(403, "the first key decides who owns the server; add it on the server's own machine")
-    await parts.keys.change(lambda stored: edit(stored, environment_keys(parts.settings)))
+    await parts.keys.change(lambda stored: edit(stored, _lasting(parts.settings)))
     log.info("%s %s.", f"The key {account.key_name}" if account.key else "A client with no key", deed)
+
+
+def _lasting(settings: Settings) -> Keys:
+    """The keys of the environment. A private server's ends with its command, so it cannot be the admin that is left."""
+    return {} if settings.is_private else environment_keys(settings)
 
 
 def _shown(key: Key) -> dict[str, Any]:

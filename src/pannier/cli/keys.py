@@ -37,10 +37,11 @@ def keys() -> None:
 def add(name: str, **terms: object) -> None:
     """Make a key and print it. It cannot be shown again."""
     with connect() as client:
+        is_first = not client.call("GET", "/api/keys")["keys"]
         print(client.call("POST", "/api/keys", {"name": name, **terms})["key"], flush=True)
     note(f"Added the key '{printable(name)}'. Keep it now: the server stores only its hash.")
-    if not client.key:
-        note("The server now answers only to keys; set PANNIER_API_KEY to this one.")
+    if is_first:
+        note("From now on the server answers only to keys; set PANNIER_API_KEY to this one.")
 
 
 @keys.command("set", cls=Command)

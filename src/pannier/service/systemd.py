@@ -22,6 +22,7 @@ StartLimitBurst=5
 Type=exec
 # The colon keeps systemd from expanding variables.
 ExecStart=:{command}
+ExecReload=kill -HUP $MAINPID
 Restart=on-failure
 RestartSec=3
 # SIGTERM goes to the server alone: its runners must live while open requests finish.

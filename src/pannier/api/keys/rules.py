@@ -21,7 +21,7 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True):
 
     name: str
     sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
-    created: str  # empty for a key from the environment
+    created: Annotated[str, Meta(min_length=1)]  # checked in the file; empty for a key from the environment
     admin: bool = False
     priority: Priority = "interactive"
     parallel: Limit = 0
@@ -44,11 +44,6 @@ type Keys = Mapping[str, Key]  # by hash
 
 def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
-
-
-def from_environment(secrets: tuple[str, ...], *, admin: bool) -> dict[str, Key]:
-    """Such a key is named by the start of its hash."""
-    return {sha256: Key(sha256[:8], sha256, "", admin) for sha256 in map(digest, secrets)}
 
 
 def find(keys: Keys, name: str) -> Key | None:
