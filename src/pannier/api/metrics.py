@@ -103,6 +103,10 @@ class _FleetCollector(Collector):
         for outcome in ("resumed", "failed"):
             interrupted.add_metric([outcome], self._fleet.interrupted[outcome])
         yield interrupted
+        nodes = GaugeMetricFamily("pannier_node_up", "Whether a node takes requests", labels=["node"])
+        for name, is_serving in self._fleet.serving.items():
+            nodes.add_metric([name], is_serving)
+        yield nodes
         yield from self._by_model()
 
     def _by_model(self) -> Iterator[Metric]:

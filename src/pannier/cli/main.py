@@ -28,6 +28,7 @@ _COMMANDS = {
     "keys": "keys:keys",
     "usage": "usage:usage",
     "worker": "worker:worker",
+    "cluster": "cluster:cluster",
     "service": "service:service",
     "engine": "engine:engine",
     "doctor": "doctor:doctor",

@@ -63,6 +63,8 @@ async def load(http: HttpRequest) -> Response:
 
 async def health(http: HttpRequest) -> Response:
     """Anyone may ask, so it names no model."""
+    if not any(backend(http).fleet.serving.values()):
+        return json_reply({"status": "no node"}, 503)
     return json_reply({"status": "loading"}, 503) if backend(http).preloading else json_reply({"status": "ok"})
 
 
