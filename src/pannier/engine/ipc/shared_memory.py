@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pannier.engine.ipc.protocol import Address, FileRange
+from pannier.memfd import memfd_create
 
 _PIECE_BYTES = 4 << 20
 
@@ -37,7 +38,7 @@ class Segment(Protocol):
 def create(size: int) -> Segment:
     name = f"pannier-{secrets.token_hex(10)}"  # macOS allows 30 characters
     if sys.platform == "linux":
-        descriptor = os.memfd_create(name)
+        descriptor = memfd_create(name)
         os.ftruncate(descriptor, size)
         return _Unnamed(descriptor, name, size)
     return Named(Address(name, size), create=True)
