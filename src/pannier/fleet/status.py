@@ -23,7 +23,13 @@ class Loaded:
     requests: int
     pid: int
     allocated: dict[str, int]  # bytes by device id: what llama.cpp reports, and the projector
+    held_tokens: int = 0  # of the pool, by the requests that run
     node: str = ""  # in a cluster
+
+    @property
+    def kv_cache_usage(self) -> float:
+        """From 0 to 1. The pool grows on demand, at least as far as the context."""
+        return self.held_tokens / max(self.plan.shape.pool_tokens, self.context_tokens)
 
 
 def stage(state: State, request_id: int, connection: RunnerConnection | None) -> Stage | None:

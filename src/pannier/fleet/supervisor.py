@@ -51,9 +51,15 @@ class Supervisor:
         self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._awaited: protocol.Command | None = None  # a Load, a Resize or a Quit that it has not finished
         self._watchdog, self._blocked_watchdog = Watchdog(), Watchdog()
+        self._held_tokens = 0
         self._abandoned = False  # stopped before it had loaded
         self._stalled = self._timed_out = False
         self._failure: protocol.Failed | None = None
+
+    @property
+    def held_tokens(self) -> int:
+        """Of the pool, as of the latest step. No step follows the last request's cancellation."""
+        return self._held_tokens if self.connection.channels else 0
 
     async def run(self) -> events.Exited:
         """Returns once the process is gone, whatever happens."""
@@ -137,7 +143,8 @@ class Supervisor:
     def _receive(self, report: protocol.Report) -> None:
         around = self._around
         match report:
-            case protocol.Stepped(outputs):
+            case protocol.Stepped(outputs, held_tokens):
+                self._held_tokens = held_tokens
                 self._watchdog.progressed()
                 for channel_id, output in outputs:
                     self.connection.deliver(channel_id, output, last=output.ending is not None)
