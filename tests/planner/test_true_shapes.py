@@ -46,18 +46,8 @@ def test_plan_gives_the_figures_of_real_cuda_logs(command, tmp_path, model, logg
 
     device, on_host = result["devices"]
     assert (device["weights"] / MIB, on_host["weights"] / MIB, device["cache"] / MIB) == pytest.approx(logged, abs=0.01)
-    assert result["fits"] and list(result) == ["fits", "context", "devices"]
-    assert list(device) == [
-        "name",
-        "capacity",
-        "layers",
-        "weights",
-        "cache",
-        "compute",
-        "projector",
-        "reserve",
-        "draft",
-    ]
+    assert result["fits"] and list(result) == ["fits", "context", "devices", "draft"]
+    assert " ".join(device) == "name capacity layers weights cache compute projector reserve draft"
     assert (device["capacity"], on_host["name"]) == (24 * GIB, HOST)
 
 
