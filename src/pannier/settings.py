@@ -182,6 +182,8 @@ class Settings(FromEnvironment):
         (), "PANNIER_WORKERS", _workers, "none", "Workers to use as devices: host:port, with commas between them")
     threads: int | None = setting(
         None, "PANNIER_THREADS", _count_or_automatic, "the usable performance cores", "CPU threads of each model")
+    kernels: bool = setting(
+        True, "PANNIER_KERNELS", _switch, "on", "Use Pannier's own CPU kernels where they are faster than llama.cpp's")
     speculation: bool = setting(
         True, "PANNIER_SPECULATION", _switch, "on", "Draft tokens from the request's own text where that is faster")
     snapshot_memory_bytes: int | None = setting(
