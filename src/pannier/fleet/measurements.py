@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from pannier import __version__, llama_build
-from pannier.engine import remembering
+from pannier import remembering
 from pannier.planner.plan import Files
 
 MOST_ENTRIES = 1024

@@ -14,7 +14,7 @@ import msgspec
 from pannier import __version__, llama_build
 from pannier.child import Child, ChildFailedError
 from pannier.devices.environment import PROCESS_ENVIRONMENT
-from pannier.engine import remembering
+from pannier import remembering
 from pannier.errors import RunnerError
 from pannier.planner.blame import cause
 from pannier.settings import Settings

@@ -8,7 +8,7 @@ from typing import Any
 
 import _cffi_backend
 
-from pannier.engine import remembering
+from pannier import remembering
 
 HEADERS = [Path(__file__).with_name(name) for name in ("ggml_public.h", "llama_public.h", "ggml_private.h")]
 # Room for what a C++ function returns: a std::map, what follows it, and whatever a later version appends.

@@ -1,0 +1,142 @@
+"""How a type of weights is multiplied with an instruction set, and how both factors lie in memory for that.
+
+Lanes are rows. A *step* multiplies one vector of weights by four bytes of a token's inputs, which go to every lane.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+from pannier.kernels.code import F32, I16, I32, Code, Value
+from pannier.kernels.instructions import InstructionSet
+from pannier.kernels.weights import WeightType
+
+_WORD_LIMIT = 2**15 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class InputLayout:
+    """A block of one token's rounded inputs: the values, then what each part has beside them, then the factor."""
+
+    block: int
+    part: int
+    value_bytes: int  # 4 for floats, which are only copied
+    zero: int  # of the weights. Each part's sum starts at what takes it out again
+    pair_starts: bool  # two starts of 16 bits, rather than one of 32
+    has_sums: bool  # for the weights' minima
+
+    @property
+    def starts(self) -> int:
+        return self.block * self.value_bytes
+
+    @property
+    def sums(self) -> int:
+        return self.starts + (4 * self.block // self.part if self.zero else 0)
+
+    @property
+    def factor(self) -> int:
+        return self.sums + (4 * self.block // self.part if self.has_sums else 0)
+
+    @property
+    def size(self) -> int:
+        return self.factor + (4 if self.value_bytes < 4 else 0)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Arithmetic:
+    """`pairs` sums products of bytes in 16 bits, for a whole part. Weights too large for that become `words`."""
+
+    weights: WeightType
+    instructions: InstructionSet
+    kind: Literal["floats", "pairs", "words", "unsigned", "signed"]
+    inputs: InputLayout
+
+    @property
+    def steps(self) -> int:
+        """In a block. Its unpacked form has a vector for each, then the scales, the minima and the factor."""
+        return self.weights.block * self.inputs.value_bytes // 4
+
+    @property
+    def scales(self) -> int:
+        return self.steps
+
+    @property
+    def minima(self) -> int:
+        return self.scales + (self.weights.parts if self.weights.parts > 1 else 0)
+
+    @property
+    def factor(self) -> int:
+        return self.minima + (self.weights.parts if self.weights.has_minima else 0)
+
+    @property
+    def vectors(self) -> int:
+        return self.factor + (self.kind != "floats")
+
+    @property
+    def tile_tokens(self) -> int:
+        """As many as the registers have sums for."""
+        return 4 if self.kind in ("pairs", "signed") else 6
+
+    def unpacked(self, values: Value) -> list[Value]:
+        """The steps for four unsigned values, or for a float."""
+        code = values.code
+        if self.kind in ("floats", "pairs", "unsigned"):
+            return [values]
+        signed = values.view(code.bytes) - self.weights.zero
+        if self.kind == "signed":
+            return [signed]
+        words = signed.view(code.words)
+        return [(words << 8).signed_shift(8), words.signed_shift(8)]
+
+    def unpacked_scale(self, scale: Value) -> Value:
+        if self.kind != "pairs":
+            return scale.to(F32)
+        return scale.view(scale.code.words).pick(lane // 2 * 2 for lane in range(2 * len(scale)))
+
+    def step(self, total: Value | None, weights: Value, inputs: Value) -> Value:
+        """Add a step's products to a part's sum, if it has one yet. All three come as floats, whatever they hold."""
+        code, intrinsic = weights.code, self.instructions.byte_product
+        match self.kind:
+            case "floats":
+                return weights * inputs if total is None else weights.times_plus(inputs, total)
+            case "pairs":
+                products = code.call(intrinsic, code.words, weights.view(code.bytes), inputs.view(code.bytes))
+            case "words":
+                products = _pairs_of_words(weights, inputs)
+            case _:
+                before = code.constant(code.ints, 0) if total is None else total.view(code.ints)
+                return code.call(intrinsic, code.ints, before, weights.view(code.bytes), inputs.view(code.bytes))
+        return products if total is None else (products + total.view(products.type)).pinned()
+
+    def no_parts(self, code: Code) -> Value:
+        return code.constant(code.ints if self.kind == "pairs" else code.floats, 0)
+
+    def add_part(self, parts: Value, total: Value, scale: Value) -> Value:
+        if self.kind == "pairs":
+            return parts + _pairs_of_words(total, scale)
+        return total.to(F32).times_plus(scale, parts)
+
+    def as_floats(self, total: Value) -> Value:
+        """The sum of a block's parts, or of its only one."""
+        if total.element == I16:
+            total = _pairs_of_words(total, total.like(1))
+        return total.to(F32) if total.element == I32 else total
+
+
+def _pairs_of_words(first: Value, second: Value) -> Value:
+    code = first.code
+    return code.call("llvm.x86.avx2.pmadd.wd", code.ints, first.view(code.words), second.view(code.words))
+
+
+@functools.cache
+def arithmetic(weights: WeightType, instructions: InstructionSet) -> Arithmetic:
+    kind: Literal["floats", "pairs", "words", "unsigned", "signed"] = instructions.byte_sums
+    if not weights.largest:
+        kind = "floats"
+    elif kind == "pairs" and max(weights.zero, weights.largest - weights.zero) * 127 * weights.part // 2 > _WORD_LIMIT:
+        kind = "words"
+    value_bytes = {"floats": 4, "words": 2}.get(kind, 1)
+    zero = weights.zero if kind in ("pairs", "unsigned") else 0
+    part = min(weights.part, weights.block)
+    inputs = InputLayout(weights.block, part, value_bytes, zero, kind == "pairs", weights.has_minima)
+    return Arithmetic(weights, instructions, kind, inputs)

@@ -1,0 +1,105 @@
+"""Dividing a product into jobs and items."""
+
+from typing import NamedTuple
+
+from pannier.kernels import product, rounding, routing
+from pannier.kernels.arithmetic import Arithmetic
+from pannier.kernels.compiling import Compiler
+from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
+
+_SPAN_BYTES = 22 << 10  # unpacked. It leaves a third of the first cache to the inputs
+_ITEMS_PER_THREAD = 8  # so that a thread that is held up makes the others wait little
+_LEAST_ITEM_BYTES = 384 << 10  # of weights, for one token. Each item's first panel comes without having been prefetched
+_LEAST_ROUNDING = 4096  # inputs in an item
+
+
+class Rows(NamedTuple):
+    """Where rows of numbers are, and how many bytes apart."""
+
+    address: int
+    token_bytes: int
+    choice_bytes: int = 0  # between those for a token's experts
+
+    def from_token(self, token: int) -> Rows:
+        return Rows(self.address + token * self.token_bytes, self.token_bytes, self.choice_bytes)
+
+
+class Matrix(NamedTuple):
+    address: int
+    width: int
+    rows: int
+    row_bytes: int
+    experts: int = 1
+    expert_bytes: int = 0
+
+
+class Batch(NamedTuple):
+    inputs: Rows
+    tokens: int
+    choices: Rows | None = None  # of experts
+    used: int = 1
+
+
+def suits(arithmetic: Arithmetic, matrix: Matrix) -> bool:
+    return matrix.rows >= product.panel_rows(arithmetic) and matrix.width % arithmetic.weights.block == 0
+
+
+def divide(rows: int, row_bytes: int, panel: int, runs: int, run_slots: int, threads: int) -> int:
+    """The rows of an item."""
+    worthwhile = runs * rows * row_bytes * pieces(run_slots, 4) // (_LEAST_ITEM_BYTES * threads)
+    items = threads * max(1, min(_ITEMS_PER_THREAD, worthwhile))
+    return panel * pieces(pieces(rows, panel), pieces(items, runs))
+
+
+def run_slots(slots: int, panels: int, tile: int, threads: int) -> int:
+    """How many tokens share a panel once it is unpacked. Few rows give many threads enough items only in more runs."""
+    runs = max(pieces(slots, routing.RUN_SLOTS // tile * tile), min(slots // 32, pieces(4 * threads, panels)))
+    return tile * pieces(pieces(slots, runs), tile)
+
+
+def jobs(compiler: Compiler, memory: Memory, arithmetic: Arithmetic, matrix: Matrix, batch: Batch, outputs: Rows) -> list[Job]:
+    """A batch that the shared memory is too small for goes in passes. If one token does not fit, there are no jobs."""
+    blocks = matrix.width // arithmetic.weights.block
+    block_bytes = 4 * product.panel_rows(arithmetic) * arithmetic.vectors
+    span = pieces(blocks, pieces(blocks, max(1, _SPAN_BYTES // block_bytes)))
+    slot_bytes = pieces(blocks, span) * span * arithmetic.inputs.size
+    tables = routing.ROUTE_BYTES + routing.RUN_BYTES if batch.choices else 0
+    if not (room := (memory.shared_bytes - whole_lines(1)) // (batch.used * (slot_bytes + tables))):
+        return []
+    size, made = pieces(batch.tokens, pieces(batch.tokens, room)), []
+    for first in range(0, batch.tokens, size):
+        choices = batch.choices and batch.choices.from_token(first)
+        part = Batch(batch.inputs.from_token(first), min(size, batch.tokens - first), choices, batch.used)
+        made += _pass(compiler, memory, arithmetic, matrix, part, outputs.from_token(first), span)
+    return made
+
+
+def _pass(
+    compiler: Compiler, memory: Memory, arithmetic: Arithmetic, matrix: Matrix, batch: Batch, outputs: Rows, span: int
+) -> list[Job]:
+    instructions, panel = arithmetic.instructions, product.panel_rows(arithmetic)
+    slots, blocks, made = batch.tokens * batch.used, matrix.width // arithmetic.weights.block, []
+    routes = runs = 0
+    rounded = memory.shared
+    if batch.choices:
+        run_count = min(slots, matrix.experts + slots // routing.RUN_SLOTS)
+        run_size = pieces(slots, run_count)
+        routes, runs = memory.shared, memory.shared + slots * routing.ROUTE_BYTES
+        rounded = whole_lines(runs + slots * routing.RUN_BYTES)
+        sizes = batch.tokens, batch.used, matrix.experts, matrix.rows
+        sorting = routing.Arguments(*batch.choices[:2], *batch.inputs, *outputs, *sizes, routes, runs, run_count)
+        made.append(Job(compiler.address(routing.routing, instructions), 1, memory, sorting))
+    else:
+        run_size = run_slots(slots, matrix.rows // panel, arithmetic.tile_tokens, memory.threads)
+        run_count = pieces(slots, run_size)
+
+    item_slots = max(_LEAST_ROUNDING // matrix.width, pieces(slots, 4 * memory.threads))
+    kernel = compiler.address(rounding.rounding, arithmetic.inputs, instructions)
+    arguments = rounding.Arguments(*batch.inputs[:2], routes, rounded, slots, blocks, span, item_slots)
+    made.append(Job(kernel, pieces(slots, item_slots), memory, arguments))
+
+    item_rows = divide(matrix.rows, matrix.row_bytes, panel, run_count, min(slots, run_size), memory.threads)
+    row_items = pieces(matrix.rows, item_rows)
+    weights = matrix.address, matrix.row_bytes, matrix.expert_bytes, matrix.rows, blocks, span
+    multiplying = product.Arguments(*weights, rounded, slots, *outputs[:2], routes, runs, run_size, item_rows, row_items)
+    return [*made, Job(compiler.address(product.product, arithmetic), run_count * row_items, memory, multiplying)]

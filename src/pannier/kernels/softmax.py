@@ -1,0 +1,116 @@
+"""A query's running softmax, as flash attention keeps it. Scores are in base two."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+
+from pannier.kernels.code import F32, I32, Value, Variable, vector
+from pannier.kernels.tiling import TILE_CELLS
+
+LOG2_E = math.log2(math.e)
+
+_NO_SCORE = -1e30  # finite, so that it can be subtracted from itself
+_LEAST_POWER = -64  # a smaller weight changes no sum, and could make a slow subnormal
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's exponent field for the nearest integer in the low bits
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """Where a query has what it has gathered. First come the weighted values, then three vectors, then the query."""
+
+    key_width: int
+    value_width: int
+    lanes: int
+
+    @property
+    def most(self) -> int:
+        """The highest score so far, in every lane."""
+        return 4 * self.value_width
+
+    @property
+    def total(self) -> int:
+        """Of the weights, over its lanes."""
+        return self.most + 4 * self.lanes
+
+    @property
+    def rescale(self) -> int:
+        """What the last tile's scores ask the earlier values to be multiplied by."""
+        return self.total + 4 * self.lanes
+
+    @property
+    def query(self) -> int:
+        return self.rescale + 4 * self.lanes
+
+    @property
+    def size(self) -> int:
+        return -(-(self.query + 4 * self.key_width) // 64) * 64
+
+    def begin(self, state: Value, query: Value, scale: Value) -> None:
+        code = state.code
+        with code.loop(0, self.query, code.vector_bytes) as offset:
+            code.store(code.constant(code.floats, 0), state + offset)
+        code.store(code.constant(code.floats, _NO_SCORE), state + self.most)
+        with code.loop(0, 4 * self.key_width, 32) as offset:
+            scaled = code.load(vector(F32, 8), query + offset) * scale.pick([0] * 8)
+            code.store(scaled, state + offset + self.query)
+
+    def weigh(self, state: Value, scores: Value, seen: Value, cap: Value | None) -> None:
+        """Turn a tile's scores into weights, where they are."""
+        code = state.code
+        places = [scores + offset for offset in range(0, 4 * TILE_CELLS, code.vector_bytes)]
+        found = [code.load(code.floats, place) for place in places]
+        kept = [Variable(each if cap is None else _tanh(each) * cap) for each in found]
+        with code.when(seen.differs(-1)):
+            for index, each in enumerate(kept):
+                bits = (seen >> index * code.lanes).to(I32).splat() & code.constant(code.ints, _lane_bits(code.lanes))
+                each.set(bits.equals(0).choose(each.like(-math.inf), each))
+        before = code.load(code.floats, state + self.most)
+        most = before.max(functools.reduce(Value.max, kept).fold(Value.max).pick([0] * code.lanes))
+        weights, rescale = [_power_of_two(each - most) for each in kept], _power_of_two(before - most)
+        for weight, place in zip(weights, places, strict=True):
+            code.store(weight, place)
+        total = code.load(code.floats, state + self.total).times_plus(rescale, functools.reduce(operator.add, weights))
+        for value, offset in (most, self.most), (total, self.total), (rescale, self.rescale):
+            code.store(value, state + offset)
+
+    def merge(self, state: Value, other: Value) -> None:
+        """Add what the same query has gathered from other cells."""
+        code = state.code
+        ours, theirs = (code.load(code.floats, each + self.most) for each in (state, other))
+        most = ours.max(theirs)
+        ours, theirs = _power_of_two(ours - most), _power_of_two(theirs - most)
+        with code.loop(0, self.rescale, code.vector_bytes) as offset:
+            added = code.load(code.floats, other + offset) * theirs
+            code.store(code.load(code.floats, state + offset).times_plus(ours, added), state + offset)
+        code.store(most, state + self.most)
+
+    def finish(self, state: Value, sink: Value, output: Value) -> None:
+        """A sink is one more score, whose value is zero. A query that saw nothing gets zeros."""
+        code = state.code
+        before, sink = code.load(code.floats, state + self.most), sink.splat() * LOG2_E
+        most = before.max(sink)
+        rescale, total = _power_of_two(before - most), code.load(code.floats, state + self.total).fold(operator.add)
+        total = total.pick([0] * code.lanes).times_plus(rescale, _power_of_two(sink - most))
+        factor = total.equals(0).choose(total, rescale / total)
+        with code.loop(0, self.most, code.vector_bytes) as offset:
+            code.store(code.load(code.floats, state + offset) * factor, output + offset)
+
+
+def _lane_bits(lanes: int) -> list[int]:
+    return [1 << lane for lane in range(lanes)]
+
+
+def _power_of_two(exponents: Value) -> Value:
+    """To about six digits."""
+    rounded = exponents + _ROUNDER
+    rest = exponents - (rounded - _ROUNDER)
+    terms = [math.log(2) ** n / math.factorial(n) for n in range(5, -1, -1)]
+    power = functools.reduce(lambda total, term: total.times_plus(rest, term), terms[1:], rest.like(terms[0]))
+    whole = (rounded.view(exponents.code.ints) << 23).view(power.type)
+    return (exponents < _LEAST_POWER).choose(power.like(0), power * whole)
+
+
+def _tanh(values: Value) -> Value:
+    one = values.like(1)
+    return one - values.like(2) / (_power_of_two(values.like(-_LEAST_POWER).min(values * (2 * LOG2_E))) + one)
