@@ -21,13 +21,14 @@ def report(weights, *device):
 
 def shares(weights, device=None):
     """The real loop, with sampling, drafting and the writing of its messages, and a clock around llama.cpp's part."""
+    from pannier.engine.llama.attention import Attention
+
     from pannier.engine.generate.generator import Generator
     from pannier.engine.generate.inputs import Inputs
     from pannier.engine.ipc import protocol
     from pannier.engine.ipc.pipe import Pipe
     from pannier.engine.ipc.work import Job, Prompt, Sampling
     from pannier.engine.llama import loading
-    from pannier.engine.llama.attention import Attention
     from pannier.engine.llama.context import Context
     from pannier.engine.llama.library import lib
     from pannier.engine.llama.vocabulary import Vocabulary

@@ -1,8 +1,14 @@
 """Keeping what is only slow to make again."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+
+def save_in_one(paths: Iterable[Path], data: bytes) -> bool:
+    """At the first of them where it can be written."""
+    return any(save(path, data) for path in paths)
 
 
 def save(path: Path, data: bytes) -> bool:

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from pannier.engine.llama.folding import fold
 
 from pannier.engine.generate.generator import Generator
 from pannier.engine.generate.inputs import Inputs
@@ -12,7 +13,6 @@ from pannier.engine.ipc import protocol, shared_memory
 from pannier.engine.ipc.work import Job, Prompt, Sampling
 from pannier.engine.llama import attention, loading, products
 from pannier.engine.llama.context import Context
-from pannier.engine.llama.folding import fold
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.engine.programs.rehearsal import rehearse
 from pannier.planner.plan import ContextShape, Files, Placement

@@ -25,7 +25,10 @@ def stored(values, kind):
 def random_sight(rng, slices, tokens, pool):
     """Each slice has some cells that all share and some of its own, in any order, and perhaps a window."""
     cells, columns = rng.permutation(pool), pool // (slices + 1)
-    shared, own = cells[: rng.integers(columns // 2)], cells[columns:].reshape(-1)[: slices * columns].reshape(slices, -1)
+    shared, own = (
+        cells[: rng.integers(columns // 2)],
+        cells[columns:].reshape(-1)[: slices * columns].reshape(slices, -1),
+    )
     rows, visible = np.full((slices, columns), -1, np.int32), np.zeros((slices, tokens, columns), bool)
     window = rng.choice([5, 70, pool])
     for index in range(slices):
@@ -63,7 +66,9 @@ def check(rng, instructions, heads, rows, visible, kv_heads, group, threads, siz
     extra = np.broadcast_to(sinks[:, None, None] if with_sinks else -1e30, (*scores.shape[:3], 1))
     scores = np.concatenate([scores, extra], axis=-1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    expected = (weights / weights.sum(-1, keepdims=True))[..., :-1] @ values[rows].repeat(group, 2).transpose(0, 2, 1, 3)
+    expected = (weights / weights.sum(-1, keepdims=True))[..., :-1] @ values[rows].repeat(group, 2).transpose(
+        0, 2, 1, 3
+    )
     np.testing.assert_allclose(outputs, expected.transpose(0, 2, 1, 3), atol=3e-5 * max(1, size))
     return tiles
 

@@ -41,7 +41,9 @@ def as_rounded(how, inputs):
     if how.kind == "floats":
         return inputs
     blocks = inputs.reshape(*inputs.shape[:-1], -1, how.weights.block)
-    factor = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / np.float32(32767 if how.kind == "words" else 127)
+    factor = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / np.float32(
+        32767 if how.kind == "words" else 127
+    )
     return (np.rint(blocks * (1 / factor)) * factor.astype(np.float64)).reshape(inputs.shape)
 
 

@@ -16,7 +16,7 @@ INSTRUCTION_SETS = instructions.of_this_processor()
 
 @functools.cache
 def compiler():
-    return Compiler(platformdirs.user_cache_path("pannier-tests") / "kernels")
+    return Compiler([platformdirs.user_cache_path("pannier-tests") / "kernels"])
 
 
 def guarded(array, *, at_start=False):

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from pannier import __version__, llama_build
-from pannier import remembering
+from pannier import __version__, llama_build, remembering
 from pannier.planner.plan import Files
 
 MOST_ENTRIES = 1024

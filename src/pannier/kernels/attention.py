@@ -207,7 +207,9 @@ class _Item:
         def start(target: Value, offset: Value) -> Value:
             return code.load(floats, target + offset) * code.load(floats, target + rescale)
 
-        sums = [[Variable(start(each, at) if rescale else code.constant(floats, 0)) for at in offsets] for each in targets]
+        sums = [
+            [Variable(start(each, at) if rescale else code.constant(floats, 0)) for at in offsets] for each in targets
+        ]
         with code.loop(0, depth, 4) as four:
             for index in (four + each for each in range(4)):
                 row = [code.load(floats, self._tile + offset + index * (4 * width)) for offset in offsets]
@@ -247,7 +249,9 @@ class _Cache:
             self._prefetch()
             row = self._row(self._cells + cell * 4, head)
             for first in range(0, self._width, code.lanes):
-                code.store(self._read(row, code.number(first), code.lanes), target + cell * (4 * self._width) + 4 * first)
+                code.store(
+                    self._read(row, code.number(first), code.lanes), target + cell * (4 * self._width) + 4 * first
+                )
 
     def convert_turned(self, head: Value, target: Value) -> None:
         code = self._code

@@ -52,9 +52,11 @@ class Division(NamedTuple):
     splits: int
 
 
-def suits(heads: Heads, instructions: InstructionSet) -> bool:
-    types = {heads.key_type, heads.value_type}
-    return types <= CACHE_TYPES.keys() and not (heads.key_width % 8 or heads.value_width % instructions.lanes)
+def best_for(heads: Heads, available: list[InstructionSet]) -> InstructionSet | None:
+    """The first whose vectors divide a value."""
+    if heads.key_width % 8 or not {heads.key_type, heads.value_type} <= CACHE_TYPES.keys():
+        return None
+    return next((each for each in available if heads.value_width % each.lanes == 0), None)
 
 
 def divide(layer: Layer, state_bytes: int, tiles: int, memory: Memory) -> Division | None:

@@ -94,7 +94,9 @@ class Value:
         """A vector of these lanes. Those of `more` are counted after its own."""
         order = list(lanes)
         mine = self.raw
-        picked = self.code.builder.shuffle_vector(mine, mine if more is None else more.raw, vector(I32, len(order))(order))
+        picked = self.code.builder.shuffle_vector(
+            mine, mine if more is None else more.raw, vector(I32, len(order))(order)
+        )
         return Value(self.code, picked)
 
     def splat(self) -> Value:

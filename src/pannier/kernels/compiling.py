@@ -17,15 +17,16 @@ _DIGEST_BYTES = 32
 
 
 class Compiler:
-    """Keeps what it compiles in a folder, and loaded for as long as it lives."""
+    """Keeps what it compiles in the first folder that can be written to, and loaded for as long as it lives."""
 
-    def __init__(self, cache: Path) -> None:
+    def __init__(self, caches: list[Path]) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
         processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-        self.folder = cache / _digest(llvmlite.__version__, llvm.get_process_triple(), processor, features, sources)
+        version = digest(llvmlite.__version__, llvm.get_process_triple(), processor, features, sources)
+        self.folders = [cache / version for cache in caches]
         self._machine = functools.partial(
             llvm.Target.from_default_triple().create_target_machine, processor, features, opt=3, jit=True
         )
@@ -37,11 +38,11 @@ class Compiler:
         if (key := (write, options)) not in self._loaded:
             with self._lock:
                 if key not in self._loaded:
-                    path = self.folder / f"{write.__name__}-{_digest(*options)}.o"
-                    self._loaded[key] = self._load(_remembered(path) or self._compile(write(*options), path))
+                    paths = [folder / f"{write.__name__}-{digest(*options)}.o" for folder in self.folders]
+                    self._loaded[key] = self._load(_remembered(paths) or self._compile(write(*options), paths))
         return self._loaded[key][0]
 
-    def _compile(self, code: Code, path: Path) -> bytes:
+    def _compile(self, code: Code, paths: list[Path]) -> bytes:
         module, machine = llvm.parse_assembly(code.finish()), self._machine()
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         passes = llvm.create_new_module_pass_manager()
@@ -49,7 +50,7 @@ class Compiler:
         passes.add_aggressive_dce_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         compiled: bytes = machine.emit_object(module)
-        remembering.save(path, hashlib.sha256(compiled).digest() + compiled)
+        remembering.save_in_one(paths, hashlib.sha256(compiled).digest() + compiled)
         return compiled
 
     def _load(self, compiled: bytes) -> tuple[int, llvm.ExecutionEngine]:
@@ -59,14 +60,15 @@ class Compiler:
         return engine.get_function_address(ENTRY), engine
 
 
-def _remembered(path: Path) -> bytes | None:
+def _remembered(paths: list[Path]) -> bytes | None:
     """Not if it is damaged, as after a power cut."""
-    with suppress(OSError):
-        content = path.read_bytes()
-        if hashlib.sha256(compiled := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
-            return compiled
+    for path in paths:
+        with suppress(OSError):
+            content = path.read_bytes()
+            if hashlib.sha256(compiled := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
+                return compiled
     return None
 
 
-def _digest(*facts: object) -> str:
+def digest(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

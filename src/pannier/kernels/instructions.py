@@ -38,7 +38,9 @@ INSTRUCTION_SETS = (
         2,
         24,
     ),
-    InstructionSet("AVX-VNNI", (*_AVX2, "avxvnni"), 8, "unsigned", "llvm.x86.avx512.vpdpbusd.256", _SHUFFLE, "x", 2, 12),
+    InstructionSet(
+        "AVX-VNNI", (*_AVX2, "avxvnni"), 8, "unsigned", "llvm.x86.avx512.vpdpbusd.256", _SHUFFLE, "x", 2, 12
+    ),
     InstructionSet("AVX2", _AVX2, 8, "pairs", "llvm.x86.avx2.pmadd.ub.sw", _SHUFFLE, "x", 2, 12),
     InstructionSet(
         "ARM dot products",

@@ -10,7 +10,7 @@ from pannier.kernels.instructions import InstructionSet
 SCRATCH_BYTES = 768 << 10  # for each thread
 
 # The fields of a job, in bytes. Threads write to the first, so it has a line to itself however the job is aligned.
-_TAKEN, _KERNEL, _ITEMS, _SCRATCH, _ARGUMENTS = 56, 120, 128, 136, 144
+_TAKEN, _KERNEL, _ITEMS, _THREADS, _SCRATCH, _ARGUMENTS = 56, 120, 128, 136, 144, 152
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +27,12 @@ class Job:
     """It can run any number of times, but only when all threads have left the job before it."""
 
     def __init__(self, kernel: int, items: int, memory: Memory, arguments: Sequence[int], keep: object = None) -> None:
-        self._fields = array.array("q", [*[0] * (_KERNEL // 8), kernel, items, memory.scratch, *arguments])
+        self._fields = array.array(
+            "q", [*[0] * (_KERNEL // 8), kernel, items, memory.threads, memory.scratch, *arguments]
+        )
         self._kept = keep  # what the arguments point to
         self.address = self._fields.buffer_info()[0]
-        self.items = items
+        self.call = kernel, arguments
 
 
 def start_kernel[A](instructions: InstructionSet, kind: Callable[..., A]) -> tuple[Code, A, Value, Value]:
@@ -47,9 +49,10 @@ def dispatcher(instructions: InstructionSet) -> Code:
     _, thread, threads, job = code.parameters
     items, item = code.load(I64, job + _ITEMS), Variable(thread.to(I64))
     scratch = code.load(I64, job + _SCRATCH) + item * SCRATCH_BYTES
-    with code.repeat(lambda: item < items):
+    threads = threads.to(I64).min(code.load(I64, job + _THREADS))  # any others have no scratch
+    with code.when(item < threads), code.repeat(lambda: item < items):
         code.call(code.load(I64, job + _KERNEL), VOID, job + _ARGUMENTS, item, scratch)
-        item.set(count_to(code, job + _TAKEN, items) + threads.to(I64))
+        item.set(count_to(code, job + _TAKEN, items) + threads)
     return code
 
 

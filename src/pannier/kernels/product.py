@@ -75,7 +75,9 @@ class _Panel:
         self._ahead = Variable(weights + given.row_bytes * self._rows)
         self._block_share = self._rows * arithmetic.weights.block_bytes // 2
         self._part_share = self._block_share // arithmetic.weights.parts
-        self._part_pace = code.number(self._part_share) // ((slots + (arithmetic.tile_tokens - 1)) // arithmetic.tile_tokens)
+        self._part_pace = code.number(self._part_share) // (
+            (slots + (arithmetic.tile_tokens - 1)) // arithmetic.tile_tokens
+        )
 
     def unpack(self, start: Value, blocks: Value) -> None:
         code, kind, row_bytes = self._code, self._arithmetic.weights, self._given.row_bytes
@@ -145,10 +147,14 @@ class _Panel:
         ]
         for index in range(arithmetic.weights.parts if layout.has_sums else 0):
             pairs = self._pairs(weights, arithmetic.minima + index, tokens, layout.sums + 4 * index)
-            totals = [least.times_plus(each, total).pinned() for (least, each), total in zip(pairs, totals, strict=True)]
+            totals = [
+                least.times_plus(each, total).pinned() for (least, each), total in zip(pairs, totals, strict=True)
+            ]
         return totals
 
-    def _part(self, weights: list[Value], tokens: list[Value], part: Value, starts: Sequence[Value | None]) -> list[Value]:
+    def _part(
+        self, weights: list[Value], tokens: list[Value], part: Value, starts: Sequence[Value | None]
+    ) -> list[Value]:
         steps = self._arithmetic.steps // self._arithmetic.weights.parts
         lines = pieces(self._part_share, LINE_BYTES)
         weights = [each + part * (steps * self._code.vector_bytes) for each in weights]
@@ -160,7 +166,9 @@ class _Panel:
             vectors, sums = self._vectors(weights, step), []
             for token in tokens:
                 inputs = self._everywhere(token + 4 * step)
-                sums += [self._arithmetic.step(before[len(sums) + group], each, inputs) for group, each in enumerate(vectors)]
+                sums += [
+                    self._arithmetic.step(before[len(sums) + group], each, inputs) for group, each in enumerate(vectors)
+                ]
             before = list(sums)
         self._ahead.set(self._ahead + self._part_pace)
         return sums

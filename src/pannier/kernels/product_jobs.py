@@ -57,7 +57,9 @@ def run_slots(slots: int, panels: int, tile: int, threads: int) -> int:
     return tile * pieces(pieces(slots, runs), tile)
 
 
-def jobs(compiler: Compiler, memory: Memory, arithmetic: Arithmetic, matrix: Matrix, batch: Batch, outputs: Rows) -> list[Job]:
+def jobs(
+    compiler: Compiler, memory: Memory, arithmetic: Arithmetic, matrix: Matrix, batch: Batch, outputs: Rows
+) -> list[Job]:
     """A batch that the shared memory is too small for goes in passes. If one token does not fit, there are no jobs."""
     blocks = matrix.width // arithmetic.weights.block
     block_bytes = 4 * product.panel_rows(arithmetic) * arithmetic.vectors
@@ -101,5 +103,7 @@ def _pass(
     item_rows = divide(matrix.rows, matrix.row_bytes, panel, run_count, min(slots, run_size), memory.threads)
     row_items = pieces(matrix.rows, item_rows)
     weights = matrix.address, matrix.row_bytes, matrix.expert_bytes, matrix.rows, blocks, span
-    multiplying = product.Arguments(*weights, rounded, slots, *outputs[:2], routes, runs, run_size, item_rows, row_items)
+    multiplying = product.Arguments(
+        *weights, rounded, slots, *outputs[:2], routes, runs, run_size, item_rows, row_items
+    )
     return [*made, Job(compiler.address(product.product, arithmetic), run_count * row_items, memory, multiplying)]

@@ -52,7 +52,9 @@ def _round(layout: InputLayout, source: Value, target: Value) -> None:
         if layout.value_bytes == 1:
             code.store(values.to(I8), target + first)
         else:  # words of weights are the even bytes of a step, and then the odd ones
-            code.store(values.to(I16).pick(four + i for four in range(0, 32, 4) for i in (0, 2, 1, 3)), target + first * 2)
+            code.store(
+                values.to(I16).pick(four + i for four in range(0, 32, 4) for i in (0, 2, 1, 3)), target + first * 2
+            )
         for start in range(0, 32, layout.part):
             sums = values.pick(range(start, start + layout.part)).fold(operator.add, lanes=4)
             _store_sums(layout, sums, factor, target + (first + start) // layout.part * 4)

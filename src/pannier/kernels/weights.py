@@ -173,7 +173,9 @@ def _q4_k_or_q5_k(block: Block, offset: int, zero: int) -> None:
             for index, words in enumerate(block.read(offset + 32 * pair + 4 * first_step)):
                 for part in 2 * pair, 2 * pair + 1:
                     values = _bits(words, part % 2 * 4, 4)
-                    block.put(8 * part + first_step + index, values | _bits(fifth[index], part, 1, 4) if zero else values)
+                    block.put(
+                        8 * part + first_step + index, values | _bits(fifth[index], part, 1, 4) if zero else values
+                    )
 
 
 def _q4_k(block: Block) -> None:

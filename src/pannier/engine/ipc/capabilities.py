@@ -5,16 +5,14 @@ import hashlib
 import os
 import platform
 import tempfile
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 
-from pannier import __version__, llama_build
+from pannier import __version__, llama_build, remembering
 from pannier.child import Child, ChildFailedError
 from pannier.devices.environment import PROCESS_ENVIRONMENT
-from pannier import remembering
 from pannier.errors import RunnerError
 from pannier.planner.blame import cause
 from pannier.settings import Settings
@@ -44,7 +42,7 @@ class Capability(enum.StrEnum):
 
 
 _LOSSES = {
-    Capability.GRAPH_HOOKS: "Prompts and batches run more slowly on an x86-64 CPU.",
+    Capability.GRAPH_HOOKS: "Models run on the CPU at about half the speed.",
     Capability.MEMORY_BREAKDOWN: "Memory is estimated on the high side, so fewer layers may go on a GPU.",
     Capability.STAND_INS: "Plans for workers and absent GPUs are estimated on the high side.",
     Capability.PROJECTOR_USAGE: "The first plan of a vision model takes longer, since it loads the projector.",
@@ -115,9 +113,7 @@ def self_test(folder: Path) -> Report:
         if Capability.MEMORY_BREAKDOWN in missing and (failure := examiner.failure(ESTIMATES)):
             raise UnfitBuildError(folder, failure)
     report = msgspec.structs.replace(report, missing=missing)
-    for path in _report_paths(libraries["llama"].parent, report.key):
-        if remembering.save(path, msgspec.json.encode(report)):
-            break
+    remembering.save_in_one(_report_paths(libraries["llama"].parent, report.key), msgspec.json.encode(report))
     return report
 
 
@@ -162,7 +158,16 @@ def _remembered() -> Report | None:
     return None
 
 
-def _report_paths(beside: Path, key: str) -> Iterator[Path]:
-    """Beside the libraries a report moves with them and serves every user. The cache is for a read-only build."""
-    yield beside / REPORT_NAME
-    yield Settings.from_env().cache_dir / "self-tests" / f"{key}.json"
+def folders() -> list[Path]:
+    """Where what is found out about the current build is kept: in the first of them that can be written to."""
+    return _folders(llama_build.libraries()["llama"].parent)
+
+
+def _folders(beside: Path) -> list[Path]:
+    """Beside the libraries it moves with them and serves every user. The cache is for a read-only build."""
+    return [beside, Settings.from_env().cache_dir / "self-tests"]
+
+
+def _report_paths(beside: Path, key: str) -> list[Path]:
+    beside, cache = _folders(beside)
+    return [beside / REPORT_NAME, cache / f"{key}.json"]

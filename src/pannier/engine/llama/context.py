@@ -3,19 +3,16 @@
 import copy
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pannier.engine.llama import graphs, loading
-from pannier.engine.llama.attention import Attention
+from pannier.engine.llama import loading
+from pannier.engine.llama.acceleration import Acceleration
 from pannier.engine.llama.batch import Batch, Rows, Run
-from pannier.engine.llama.folding import TILED_TOKENS
 from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.model import Model
-from pannier.engine.llama.products import Products
 from pannier.engine.schedule.actions import Checkpoint
 from pannier.engine.schedule.scheduler import Chunk
 from pannier.errors import RunnerError
@@ -93,7 +90,7 @@ class Context:
             raise RunnerError("the cache could not be moved to a larger pool")
 
     def use_threads(self, count: int) -> None:
-        self.threads = count
+        self.threads = self._acceleration.threads = count
         lib.llama_set_n_threads(self.pointer, count, count)
 
     def decode(self, chunks: list[Chunk]) -> NDArray[np.float32]:
@@ -121,13 +118,6 @@ class Context:
         rows = (ffi.buffer(lib.llama_get_embeddings_seq(self.pointer, slot), 4 * width) for slot in range(len(runs)))
         return np.frombuffer(b"".join(rows), np.float32).reshape(len(runs), width)
 
-    def rewriting(self, tokens: int) -> AbstractContextManager[None]:
-        """For the time of one batch of this size, give the CPU quicker graphs with the same results."""
-        if tokens == 1:
-            return nullcontext()
-        small = tokens < TILED_TOKENS and self._memory
-        return self._hook.using(self.rewrite_small if small else self.rewrite_large, self.threads)
-
     def copy(self, source: int, slot: int) -> None:
         lib.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
 
@@ -154,18 +144,16 @@ class Context:
     def process(self, runs: list[Run], embeddings: Rows | None = None, states: Rows | None = None) -> None:
         """Begin a batch. A device may still be working on it when this returns."""
         self._batch.fill(runs, embeddings, states)
-        with self.rewriting(self._batch.tokens):
-            check(lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch.pointer))
+        check(lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch.pointer))
 
     def _open(self, shape: ContextShape) -> None:
         self.shape, size = shape, self.workspace_bytes
-        with graphs.hook_on_new_backend(wanted=size > 0) as self._hook:
+        pooling = loading.is_pooling(self.model)
+        self._acceleration = Acceleration(self.threads, min(size, LANE_WORKSPACE_BYTES) if pooling else size)
+        with self._acceleration.of_next_backend():
             self.pointer = loading.new_context(self.model, shape, self.threads, self._head_of)
         self._batch = Batch(self.pointer)
         self._memory = lib.llama_get_memory(self.pointer)
-        workspace = graphs.Workspace(min(size, LANE_WORKSPACE_BYTES) if loading.is_pooling(self.model) else size)
-        self.rewrite_small: graphs.Choose = Attention(workspace).choose
-        self.rewrite_large: graphs.Choose = Products(workspace).choose
         if count := len(self._adapters):
             lib.llama_set_adapters_lora(self.pointer, self._adapters, count, [1.0] * count)
 

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from pannier.engine.ipc.protocol import Load
 from pannier.engine.ipc.work import Audio, Image, Media
-from pannier.engine.llama import graphs, loading, tiles
+from pannier.engine.llama import loading, tiles
+from pannier.engine.llama.acceleration import Acceleration
 from pannier.engine.llama.context import Context, check
 from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.model import Model
 from pannier.engine.schedule import cells
 from pannier.engine.schedule.scheduler import Chunk
 from pannier.errors import InvalidRequestError, StalePromptError
-from pannier.planner.plan import HOST
 
 _REMEMBERED_BYTES = 128 << 20
 
@@ -26,7 +26,8 @@ class Encoder:
 
     def __init__(self, model: Model, load: Load, progress: Callable[[float], None]) -> None:
         self._placement, self._width = load.placement, model.input_width
-        with graphs.hook_on_new_backend(wanted=load.placement.projector_device == HOST) as self._hook:
+        self._acceleration = Acceleration(load.threads)
+        with self._acceleration.of_next_backend():
             self._projector = loading.load_projector(load.files, model, load.placement, load.threads, progress)
         self._encoded = LRUCache[tuple[str, int], NDArray[np.float32]](_REMEMBERED_BYTES, lambda rows: rows.nbytes)
         self.sees: bool = lib.mtmd_support_vision(self._projector)
@@ -62,22 +63,21 @@ class Encoder:
         with tiles.split(self._projector, segment, with_data=rows is None) as parts:
             part = list(filter(tiles.is_tile, parts))[tile]
             if rows is None:
-                rows = self._encode(part, context)
+                rows = self._encode(part)
                 with suppress(ValueError):  # it is larger than the whole cache
                     self._encoded[name] = rows
-            with context.rewriting(len(chunk.cells)):
-                status = lib.mtmd_helper_decode_image_chunk(
-                    self._projector,
-                    context.pointer,
-                    part,
-                    ffi.from_buffer("float[]", rows),
-                    chunk.position,
-                    chunk.sequence.slot,
-                    context.shape.batch_tokens,
-                    ffi.new("int32_t *"),
-                    ffi.NULL,
-                    ffi.NULL,
-                )
+            status = lib.mtmd_helper_decode_image_chunk(
+                self._projector,
+                context.pointer,
+                part,
+                ffi.from_buffer("float[]", rows),
+                chunk.position,
+                chunk.sequence.slot,
+                context.shape.batch_tokens,
+                ffi.new("int32_t *"),
+                ffi.NULL,
+                ffi.NULL,
+            )
         check(status)
 
     def _check(self, media: Media) -> None:
@@ -117,10 +117,8 @@ class Encoder:
             raise InvalidRequestError(f"an image makes {tile} tiles but {cells.MAX_TILES} are allowed; scale it down")
         return found
 
-    def _encode(self, part: Pointer, context: Context) -> NDArray[np.float32]:
-        with self._hook.using(context.rewrite_large, context.threads):
-            failed = lib.mtmd_encode_chunk(self._projector, part)
-        if failed:
+    def _encode(self, part: Pointer) -> NDArray[np.float32]:
+        if lib.mtmd_encode_chunk(self._projector, part):
             raise loading.AllocationError(self._placement.projector_device)
         size = 4 * lib.mtmd_input_chunk_get_n_tokens(part) * self._width
         return np.frombuffer(ffi.buffer(lib.mtmd_get_output_embd(self._projector), size), np.float32).copy()

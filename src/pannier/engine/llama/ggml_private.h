@@ -35,7 +35,8 @@ struct ggml_backend_device_i {
     void (*get_props)(device_p, struct ggml_backend_dev_props *);
     backend_p (*init_backend)(device_p, const char *);
     buffer_type_p (*get_buffer_type)(device_p), (*get_host_buffer_type)(device_p);
-    void *buffer_from_host_ptr, *supports_op;
+    void *buffer_from_host_ptr;
+    bool (*supports_op)(device_p, const struct ggml_tensor *);
     bool (*supports_buft)(device_p, buffer_type_p), (*offload_op)(device_p, const struct ggml_tensor *);
     void *event_new, *event_free, *event_synchronize;
 };

@@ -16,6 +16,7 @@ enum ggml_log_level {
 };
 
 typedef struct ggml_tensor *tensor_p;
+typedef void (*ggml_custom_op_t)(tensor_p, int, int, void *);
 typedef void (*ggml_log_callback)(enum ggml_log_level, const char *, void *);
 
 struct ggml_tensor {
@@ -51,12 +52,10 @@ size_t ggml_tensor_overhead(void), ggml_row_size(enum ggml_type, int64_t), ggml_
 int64_t ggml_nrows(const struct ggml_tensor *);
 struct ggml_cgraph *ggml_new_graph_custom(struct ggml_context *, size_t, bool);
 tensor_p ggml_new_tensor_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t);
-tensor_p ggml_cpy(struct ggml_context *, tensor_p, tensor_p);
-tensor_p ggml_get_rows(struct ggml_context *, tensor_p, tensor_p);
-tensor_p ggml_set_rows(struct ggml_context *, tensor_p, tensor_p, tensor_p);
 tensor_p ggml_mul_mat(struct ggml_context *, tensor_p, tensor_p);
-tensor_p ggml_scale(struct ggml_context *, tensor_p, float);
-tensor_p ggml_soft_max_ext(struct ggml_context *, tensor_p, tensor_p, float, float);
+tensor_p ggml_flash_attn_ext(struct ggml_context *, tensor_p, tensor_p, tensor_p, tensor_p, float, float, float);
+tensor_p ggml_custom_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, tensor_p *, int,
+                        ggml_custom_op_t, int, void *);
 
 /* ggml: devices and backends */
 
@@ -105,7 +104,10 @@ buffer_type_p ggml_backend_dev_buffer_type(device_p), ggml_backend_dev_host_buff
 bool ggml_backend_buft_is_host(buffer_type_p), ggml_backend_buffer_is_host(buffer_p);
 size_t ggml_backend_buft_get_alloc_size(buffer_type_p, const struct ggml_tensor *);
 buffer_p ggml_backend_buft_alloc_buffer(buffer_type_p, size_t);
-void ggml_backend_buffer_free(buffer_p);
+void ggml_backend_buffer_free(buffer_p), ggml_backend_free(backend_p), *ggml_backend_buffer_get_base(buffer_p);
+buffer_type_p ggml_backend_buffer_get_type(buffer_p);
+enum ggml_status ggml_backend_tensor_alloc(buffer_p, tensor_p, void *);
+void ggml_backend_tensor_set(tensor_p, const void *, size_t, size_t);
 enum ggml_backend_buffer_usage { GGML_BACKEND_BUFFER_USAGE_COMPUTE = 2 };
 enum ggml_backend_buffer_usage ggml_backend_buffer_get_usage(buffer_p);
 size_t ggml_backend_buffer_get_size(buffer_p);

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
-from pannier.engine.llama import cpp, devices, log, logged_sizes
+from pannier.engine.llama import acceleration, cpp, devices, log, logged_sizes
 from pannier.engine.llama.library import Pointer, ffi, lib, text
 from pannier.engine.llama.model import Model
 from pannier.engine.llama.names import type_named
@@ -49,7 +49,8 @@ def load_model(
         params.kv_overrides = overrides = _key_overrides(files)
         kept = reporter, overrides, _place(params, placement)
         shards = [ffi.new("char[]", os.fsencode(path)) for path in (files.weights, *files.more_weights)]
-        pointer = lib.llama_model_load_from_splits(shards, len(shards), params)
+        with acceleration.without_needless_repacking():
+            pointer = lib.llama_model_load_from_splits(shards, len(shards), params)
     if not pointer:
         raise failure("the model", captured.complaints, placement)
     return Model(pointer, files, placement, logged_sizes.kept(captured.text), kept)

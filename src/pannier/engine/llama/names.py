@@ -8,9 +8,14 @@ from pannier.engine.llama.library import lib, text
 
 @functools.cache
 def type_named(name: str) -> int:
-    return next(number for number in itertools.count() if text(lib.ggml_type_name(number)) == name)
+    return next(number for number in itertools.count() if type_name(number) == name)
 
 
 @functools.cache
 def operation_named(name: str) -> int:
     return next(number for number in itertools.count() if text(lib.ggml_op_name(number)) == name)
+
+
+@functools.cache
+def type_name(number: int) -> str:
+    return text(lib.ggml_type_name(number))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
 from pannier.engine.llama import devices
+from pannier.engine.llama.acceleration import Acceleration
 from pannier.engine.llama.library import Pointer, callback, ffi, lib, text
 from pannier.errors import PannierError
 from pannier.planner.reserves import FIRST_TIME_GPU_BYTES
@@ -92,4 +93,6 @@ class Worker:
     def serve(self, address: str, threads: int) -> None:
         """Serve one client after another at an IPv4 address. Returns only if the socket fails."""
         offered = [offer.device for offer in self._offers]
-        self._serve(address.encode(), ffi.NULL, threads, len(offered), offered)
+        acceleration = Acceleration(threads)
+        with acceleration.of_next_backend():
+            self._serve(address.encode(), ffi.NULL, threads, len(offered), offered)

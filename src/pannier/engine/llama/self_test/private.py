@@ -2,19 +2,17 @@
 
 from contextlib import closing
 
-from pannier.engine.llama import cpp, devices, graphs, loading, log
-from pannier.engine.llama.attention import Attention
+from pannier.engine.llama import acceleration, cpp, devices, graphs, loading, log
 from pannier.engine.llama.context import Context
-from pannier.engine.llama.graphs import F32, Builder, Graph, Workspace
+from pannier.engine.llama.graphs import F32, Builder, Graph
 from pannier.engine.llama.library import ffi, lib, text
-from pannier.engine.llama.products import Products
+from pannier.engine.llama.rewriting import Rewriter
 from pannier.engine.llama.self_test import toys
 from pannier.engine.llama.self_test.toys import SHAPE, TOKENS, Toys, require
 from pannier.engine.llama.stand_ins import StandIn
 from pannier.engine.llama.worker import CpuOffer
+from pannier.kernels import instructions
 from pannier.planner.plan import HOST, MIB, Placement
-
-_WORKSPACE_BYTES = 8 * MIB
 
 
 def check_graph_hooks(made: Toys) -> None:
@@ -27,33 +25,30 @@ def check_graph_hooks(made: Toys) -> None:
     tensor = lib.ggml_new_tensor_4d(builder.context(), F32, 2, 3, 5, 7)
     same_name = lib.ggml_get_name(tensor) == tensor.name
     require(same_size and same_name and list(tensor.nb) == [4, 8, 24, 120], "ggml_tensor has other fields")
-    if graphs.REWRITES_APPLY:
-        _check_rewrites(made)
+    if instructions.of_this_processor():
+        _check_kernels(made)
 
 
-def _check_rewrites(made: Toys) -> None:
-    """A prefill with rewritten products, then small batches with rewritten attention, on new graphs and reused ones."""
-    rewritten: list[bool] = []
+def _check_kernels(made: Toys) -> None:
+    """A prefill and small batches, on new graphs and reused ones, whether or not the kernels win here."""
+    rewriter = Rewriter(acceleration.compiler(), lambda _: True, acceleration.LEAST_WORKSPACE_BYTES)
+    replaced, hooks, start = set[str](), [], 0
 
-    def watched(choose: graphs.Choose) -> graphs.Choose:
-        def watch(graph: Graph, threads: int) -> Graph:
-            rewritten.append((chosen := choose(graph, threads)).n_nodes > graph.n_nodes)
-            return chosen
-
-        return watch
+    def watch(graph: Graph) -> Graph:
+        chosen = rewriter.choose(graph, 2)
+        replaced.update(text(lib.ggml_op_desc(node)) for node in {*graphs.nodes_of(graph)} - {*graphs.nodes_of(chosen)})
+        return chosen
 
     with (
         closing(loading.load_model(made.llama(), Placement())) as model,
-        closing(Context(model, SHAPE, threads=1, adapters=(), workspace_bytes=_WORKSPACE_BYTES)) as context,
+        graphs.at_next_backend(lambda backend: hooks.append(graphs.hook(backend, watch))),
+        closing(Context(model, SHAPE, threads=2, adapters=(), workspace_bytes=0)) as context,
     ):
-        workspace, start = Workspace(_WORKSPACE_BYTES), 0
-        context.rewrite_small = watched(Attention(workspace).choose)
-        context.rewrite_large = watched(Products(workspace, is_quicker=lambda _: True).choose)
         for count in 192, 8, 8, 12:
             logits = context.logits([(TOKENS[start : start + count], start, 0, 8)])
             start += count
             toys.require_logits(logits, start, "a rewritten graph gives wrong logits")
-    require(rewritten == [True] * 4, "its graphs do not have the nodes that are rewritten")
+    require(replaced == {"MUL_MAT", "FLASH_ATTN_EXT"}, "its graphs do not have the nodes that are rewritten")
 
 
 def check_memory_breakdown(made: Toys) -> None:

@@ -1,0 +1,97 @@
+"""Using Pannier's kernels on the CPU, wherever they have won against ggml's on this machine."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from pannier import remembering
+from pannier.engine.ipc import capabilities
+from pannier.engine.ipc.capabilities import Capability
+from pannier.engine.llama import contests, devices, graphs
+from pannier.engine.llama.library import Pointer, callback, lib, text
+from pannier.engine.llama.names import type_name
+from pannier.engine.llama.rewriting import Rewriter
+from pannier.kernels import instructions
+from pannier.kernels.attention import Heads
+from pannier.kernels.compiling import Compiler, digest
+from pannier.kernels.weights import WEIGHT_TYPES, WeightType
+from pannier.planner.plan import MIB
+from pannier.settings import Settings
+
+LEAST_WORKSPACE_BYTES = 4 * MIB  # in place of the buffer in which ggml would round the inputs
+_WINNING_SPEED_UP = 1.05
+
+_one_contest = threading.Lock()
+
+
+@functools.cache
+def compiler() -> Compiler:
+    return Compiler([folder / "kernels" for folder in capabilities.folders()])
+
+
+def is_on() -> bool:
+    return bool(_is_wanted() and instructions.of_this_processor() and capabilities.has(Capability.GRAPH_HOOKS))
+
+
+@functools.cache
+def _is_wanted() -> bool:
+    return Settings.from_env().kernels
+
+
+@functools.cache
+def wins(subject: WeightType | Heads, buffer_type: Pointer = None) -> bool:
+    """Against ggml's kernel for weights in this kind of buffer, or else as the file has them. It is timed once."""
+    buffer_type = buffer_type or lib.ggml_backend_cpu_buffer_type()
+    name = digest(subject, text(lib.ggml_backend_buft_name(buffer_type)), capabilities.current_key())
+    paths = [folder / f"speed-up-{name}.txt" for folder in compiler().folders]
+    with _one_contest:
+        for path in paths:
+            with suppress(OSError, ValueError):
+                return float(path.read_bytes()) > _WINNING_SPEED_UP
+        speed_up = contests.speed_up(compiler(), subject, buffer_type)
+        remembering.save_in_one(paths, str(speed_up).encode())
+    return speed_up > _WINNING_SPEED_UP
+
+
+class Acceleration:
+    """The kernels of one CPU backend, which it must outlive."""
+
+    def __init__(self, threads: int, workspace_bytes: int = 0) -> None:
+        self.threads = threads
+        self._workspace_bytes = max(LEAST_WORKSPACE_BYTES, workspace_bytes)
+
+    def of_next_backend(self) -> AbstractContextManager[None]:
+        return graphs.at_next_backend(self._attach) if is_on() else nullcontext()
+
+    def _attach(self, backend: Pointer) -> None:
+        rewriter = Rewriter(compiler(), wins, self._workspace_bytes)
+        self._hook = graphs.hook(backend, lambda graph: rewriter.choose(graph, self.threads))
+
+
+@contextmanager
+def without_needless_repacking() -> Iterator[None]:
+    """Let weights that are loaded meanwhile stay as the file has them, if the kernels beat ggml's repacked ones.
+
+    llama.cpp asks the CPU which kinds of buffer can hold each weight, and takes the first. Those that repack come first.
+    """
+    if not is_on():
+        yield
+        return
+    table = devices.cpu().iface
+    original = table.supports_op
+
+    def supports(device: Pointer, node: Pointer) -> bool:
+        if not original(device, node):
+            return False
+        weights = node.src[0]
+        if not (weights and weights.buffer) or lib.ggml_backend_buffer_is_host(weights.buffer):
+            return True
+        kind = WEIGHT_TYPES.get(type_name(weights.type))
+        return not (kind and wins(kind) and wins(kind, lib.ggml_backend_buffer_get_type(weights.buffer)))
+
+    _kept = callback(table, "supports_op", supports)
+    try:
+        yield
+    finally:
+        table.supports_op = original
