@@ -21,7 +21,7 @@ from tests.support.logits import Direct
 SHAPE = ContextShape(pool_tokens=4096, slots=4, batch_tokens=128, max_outputs=16)
 CARD, WORKER = f"{CARD_STAND_IN}0", f"{WORKER_STAND_IN}1"
 USERS = {
-    Capability.GRAPH_HOOKS: (graphs.Hook, "attach"),
+    Capability.GRAPH_HOOKS: (graphs, "hook"),
     Capability.MEMORY_BREAKDOWN: (cpp, "memory_breakdown"),
     Capability.STAND_INS: (dry_run, "_stand_in"),
     Capability.PROJECTOR_USAGE: (cpp, "projector_usage"),

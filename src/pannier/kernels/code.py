@@ -1,7 +1,7 @@
 """A small layer over llvmlite, in which a kernel reads like the Python that it is.
 
-Python's own loops and conditions run while a kernel is written, and so unroll it. `Code.loop` and `Code.when` make those
-that run in the kernel. Addresses are plain 64-bit numbers.
+Python's own loops and conditions run while a kernel is written, and so unroll it. `Code.loop` and `Code.when` make
+those that run in the kernel. Addresses are plain 64-bit numbers.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -221,7 +221,7 @@ class Code:
 
 
 def transposed_in_fours(rows: list[Value]) -> list[Value]:
-    """Four vectors, with each square of four by four turned over. These shuffles stay within 128 bits, and are quick."""
+    """Four vectors, with each square of four by four turned over. Shuffles within 128 bits are quick."""
     count = len(rows[0])
 
     def mix(first: Value, second: Value, *lanes: int) -> Value:

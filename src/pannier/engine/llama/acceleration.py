@@ -73,7 +73,7 @@ class Acceleration:
 def without_needless_repacking() -> Iterator[None]:
     """Let weights that are loaded meanwhile stay as the file has them, if the kernels beat ggml's repacked ones.
 
-    llama.cpp asks the CPU which kinds of buffer can hold each weight, and takes the first. Those that repack come first.
+    llama.cpp asks the CPU which kinds of buffer can hold each weight, and begins with those that repack.
     """
     if not is_on():
         yield

@@ -26,6 +26,7 @@ class Encoder:
 
     def __init__(self, model: Model, load: Load, progress: Callable[[float], None]) -> None:
         self._placement, self._width = load.placement, model.input_width
+        self._architecture = model.metadata("general.architecture")
         self._acceleration = Acceleration(load.threads)
         with self._acceleration.of_next_backend():
             self._projector = loading.load_projector(load.files, model, load.placement, load.threads, progress)
@@ -121,4 +122,5 @@ class Encoder:
         if lib.mtmd_encode_chunk(self._projector, part):
             raise loading.AllocationError(self._placement.projector_device)
         size = 4 * lib.mtmd_input_chunk_get_n_tokens(part) * self._width
-        return np.frombuffer(ffi.buffer(lib.mtmd_get_output_embd(self._projector), size), np.float32).copy()
+        rows = np.frombuffer(ffi.buffer(lib.mtmd_get_output_embd(self._projector), size), np.float32).copy()
+        return tiles.in_trained_order(rows, self._width, self._architecture)

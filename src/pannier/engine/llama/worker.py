@@ -10,6 +10,7 @@ from pannier.engine.llama.acceleration import Acceleration
 from pannier.engine.llama.library import Pointer, callback, ffi, lib, text
 from pannier.errors import PannierError
 from pannier.planner.reserves import FIRST_TIME_GPU_BYTES
+from pannier.settings import Settings
 
 
 class _Offer(ABC):
@@ -83,7 +84,8 @@ class Worker:
                 "run `pannier engine install` for the build that Pannier is tested with"
             )
         self._serve = devices.procedure("RPC", "ggml_backend_rpc_start_server")
-        gpus: list[_Offer] = [_GpuOffer(gpu, capacity) for gpu in devices.gpus()]
+        usable = devices.usable_gpus(Settings.from_env().integrated_gpus)
+        gpus: list[_Offer] = [_GpuOffer(gpu, capacity) for gpu in usable]
         self._offers = gpus or [CpuOffer(capacity, host_free)]
 
     def offered(self) -> dict[str, int]:
