@@ -10,7 +10,7 @@ from pannier.engine.embed.embedder import Embedder
 from pannier.engine.embed.lanes import Lanes
 from pannier.engine.embed.passages import Passage
 from pannier.engine.ipc.work import Passages
-from pannier.engine.llama import loading, products
+from pannier.engine.llama import loading
 from pannier.engine.llama.context import Context
 from pannier.errors import InvalidRequestError, PromptTooLongError, RunnerError
 from pannier.planner.plan import ContextShape, Files, Placement
@@ -59,9 +59,9 @@ def causal_embedder(folder, mode="lasttoken"):
     return convert(folder, folder, "F32", lambda done, total: None)[0]
 
 
-@pytest.mark.parametrize("in_f16", [False, True])
-def test_vectors_match_sentence_transformers(load, in_f16, monkeypatch):
-    monkeypatch.setattr(products, "pays", lambda kind: in_f16)
+@pytest.mark.parametrize("kernels", ["0", "1"])
+def test_vectors_match_sentence_transformers(load, kernels, monkeypatch):
+    monkeypatch.setenv("PANNIER_KERNELS", kernels)
 
     assert cosines(run(load(pretrained.minilm()), TEXTS), recorded("minilm")).min() > 0.9999
 

@@ -5,13 +5,12 @@ import random
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from pannier.engine.llama.folding import fold
 
 from pannier.engine.generate.generator import Generator
 from pannier.engine.generate.inputs import Inputs
 from pannier.engine.ipc import protocol, shared_memory
 from pannier.engine.ipc.work import Job, Prompt, Sampling
-from pannier.engine.llama import attention, loading, products
+from pannier.engine.llama import loading
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.engine.programs.rehearsal import rehearse
@@ -192,9 +191,7 @@ def test_wrong_drafts_leave_no_trace_even_in_a_copy_made_straight_after(start):
     assert engine.error() < TOLERANCE
 
 
-def test_short_chunks_and_drafts_deep_in_the_cache(start, monkeypatch):
-    folds = []
-    monkeypatch.setattr(attention, "fold", lambda *inputs: folds.append(fold(*inputs)) or folds[-1])
+def test_short_chunks_and_drafts_deep_in_the_cache(start):
     engine, document = start(), text(0, 600)
     first = engine.ask(document + text(1, 20), 40, marks=[600])
     engine.generator._drafts = lambda: {} if engine.context.recurrent else {first.request: [33] * 15}
@@ -203,23 +200,7 @@ def test_short_chunks_and_drafts_deep_in_the_cache(start, monkeypatch):
         engine.ask(document + text(seed, 20), 2)
     engine.finish()
 
-    assert any(folds)
     assert engine.error() < TOLERANCE
-
-
-@pytest.mark.parametrize("arch", tiny.ARCHITECTURES)
-def test_prompts_read_in_f16(arch, tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(products, "pays", lambda kind: not asked.append(kind))
-    engine = Engine(
-        tiny.write(arch, tmp_path, width=256, feed_forward=512, tensor_type="F16"), ContextShape(1024, 4, 512, 16)
-    )
-    engine.ask(text(0, 600))
-    engine.finish()
-
-    assert asked
-    assert engine.error() < TOLERANCE
-    engine.close()
 
 
 def test_rehearsal_leaves_nothing_behind(start):

@@ -86,7 +86,8 @@ def job(compiler: Compiler, memory: Memory, instructions: InstructionSet, layer:
         *layer.keys,
         *layer.values,
         *(layer.sinks, layer.outputs, layer.tokens, layer.kv_heads, layer.group),
-        *struct.unpack("ii", struct.pack("ff", scale, layer.cap * LOG2_E)),
+        _bits(scale),
+        _bits(layer.cap * LOG2_E),
         *tiles.addresses,
         8 * tiles.capacity,
         *division,
@@ -95,3 +96,7 @@ def job(compiler: Compiler, memory: Memory, instructions: InstructionSet, layer:
     )
     kernel = compiler.address(attention.attention, heads, instructions)
     return Job(kernel, units * division.splits, memory, arguments, keep=(counters, tiles))
+
+
+def _bits(number: float) -> int:
+    return int.from_bytes(struct.pack("<f", number), "little")

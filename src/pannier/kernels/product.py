@@ -159,7 +159,7 @@ class _Panel:
         lines = pieces(self._part_share, LINE_BYTES)
         weights = [each + part * (steps * self._code.vector_bytes) for each in weights]
         tokens = [each + part * (4 * steps) for each in tokens]
-        before, sums = list(starts), []
+        before, sums = list(starts), list[Value]()
         for step in range(steps):
             for line in range(step, lines, steps):
                 self._code.prefetch(self._ahead + line * LINE_BYTES)

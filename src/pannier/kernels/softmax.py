@@ -66,7 +66,7 @@ class State:
                 bits = (seen >> index * code.lanes).to(I32).splat() & code.constant(code.ints, _lane_bits(code.lanes))
                 each.set(bits.equals(0).choose(each.like(-math.inf), each))
         before = code.load(code.floats, state + self.most)
-        most = before.max(functools.reduce(Value.max, kept).fold(Value.max).pick([0] * code.lanes))
+        most = before.max(functools.reduce(Value.max, list[Value](kept)).fold(Value.max).pick([0] * code.lanes))
         weights, rescale = [_power_of_two(each - most) for each in kept], _power_of_two(before - most)
         for weight, place in zip(weights, places, strict=True):
             code.store(weight, place)

@@ -18,7 +18,7 @@ class Tiles:
         self.count = np.zeros(1, np.int64)
         self.cells = np.zeros(self.capacity * TILE_CELLS, np.int32)
         self.seen = np.zeros((tokens, self.capacity), np.uint64)  # by token and tile, a bit for each cell
-        self.addresses = [each.ctypes.data for each in (self.count, self.cells, self.seen)]
+        self.addresses = self.count.ctypes.data, self.cells.ctypes.data, self.seen.ctypes.data
 
     def show_all(self, cells: int) -> None:
         self._list(np.arange(cells))

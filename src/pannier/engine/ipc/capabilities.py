@@ -122,6 +122,7 @@ class _Examiner:
 
     def __init__(self, folder: Path, scratch: str) -> None:
         self._environment = {**PROCESS_ENVIRONMENT, **os.environ, "PANNIER_ENGINE": str(folder.absolute())}
+        self._environment["PANNIER_KERNELS"] = "0"  # their check puts them in itself, whether or not they win
         self._child: Child | None = None
         self._scratch = scratch
         self.last_answer = b""

@@ -31,12 +31,9 @@ def compiler() -> Compiler:
 
 
 def is_on() -> bool:
-    return bool(_is_wanted() and instructions.of_this_processor() and capabilities.has(Capability.GRAPH_HOOKS))
-
-
-@functools.cache
-def _is_wanted() -> bool:
-    return Settings.from_env().kernels
+    return bool(
+        Settings.from_env().kernels and instructions.of_this_processor() and capabilities.has(Capability.GRAPH_HOOKS)
+    )
 
 
 @functools.cache

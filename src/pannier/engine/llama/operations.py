@@ -85,7 +85,8 @@ def attention(node: Tensor) -> tuple[Layer, Sight] | None:
     layer = Layer(
         Heads(type_name(keys.type), key_width, type_name(values.type), values.ne[0], capped=bool(cap)),
         Queries(queries.data, queries.nb[1], queries.nb[2], queries.nb[3], tokens),
-        *(Cache(each.data, each.nb[1], each.nb[2]) for each in (keys, values)),
+        Cache(keys.data, keys.nb[1], keys.nb[2]),
+        Cache(values.data, values.nb[1], values.nb[2]),
         *(sinks.data if sinks else 0, node.data, slices * tokens, kv_heads, heads // kv_heads, scale, cap),
     )
     return layer, Sight(mask, rows, tokens, slices, cells)
