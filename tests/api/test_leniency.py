@@ -1,5 +1,6 @@
 """What real clients send beside the dialects' own shapes, with no server."""
 
+import base64
 import json
 import math
 
@@ -55,7 +56,11 @@ def test_text_after_the_json_is_passed_over_unless_it_holds_fields():
             {"tool_choice": {"mode": "all"}},
             "`tool_choice.mode` cannot be 'all'; give one of any, auto, none, required",
         ),
-        (MessagesBody, {"output_format": {"type": "json_schema"}}, "`output_format` has no `schema`; add it"),
+        (
+            ResponseBody,
+            {"input": [{"content": [{"input_audio": {"format": "wav"}}]}]},
+            "`input[0].content[0].input_audio` has no `data`; add it",
+        ),
     ],
 )
 def test_wrong_field_is_explained_in_plain_words(kind, fields, words):
@@ -223,3 +228,60 @@ def test_billing_header_is_no_part_of_the_prompt(end):
         translate(OllamaChat, messages=[{"role": "system", "content": f"{header}\nBe brief."}, *asked]).input
         == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (OllamaChat, {"options": [], "tools": {}, "format": [], "tool_choice": {}}),
+        (OpenAiChat, {"logit_bias": [], "chat_template_kwargs": "", "response_format": [], "temperature": ""}),
+        (ResponseBody, {"metadata": [], "truncation": "", "reasoning": []}),
+        (MessagesBody, {"thinking": [], "tools": {}, "output_config": {"format": {}}}),
+    ],
+)
+def test_empty_value_of_the_wrong_type_is_absent(kind, fields):
+    said = {"messages": HELLO, "input": "hello"}
+
+    assert translate(kind, **said, **fields) == translate(kind, **said)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("REQUIRED", ToolChoice("required")),
+        ({"type": "any"}, ToolChoice("required")),
+        ("find", ToolChoice("required", "find")),
+        ({"name": "find"}, ToolChoice("required", "find")),
+    ],
+)
+def test_tool_choice_with_one_possible_meaning_is_read(written, meant):
+    assert translate(OpenAiChat, messages=HELLO, tools=[FIND], tool_choice=written).tool_choice == meant
+
+
+def test_file_in_a_result_that_cannot_be_read_becomes_a_note_but_a_users_is_refused():
+    pdf = {"type": "input_file", "file_data": "data:application/pdf;base64,AAAA"}
+    note = "[The tool returned a input_file block that you cannot read.]"
+    result = {"type": "function_call_output", "call_id": "c", "output": [pdf]}
+
+    assert translate(ResponseBody, input=[result]).input[0].content == note
+    assert translate(OpenAiChat, messages=[{"role": "tool", "content": [pdf]}]).input[0].content == note
+    with pytest.raises(InvalidRequestError, match="cannot read content of type 'input_file'"):
+        translate(ResponseBody, input=[{"role": "user", "content": [pdf]}])
+
+
+def test_tools_own_json_stays_json_and_a_text_file_is_read():
+    rows = [{"type": "dog", "text": "Rex"}, {"text": "a", "score": 1}]
+    url = "data:text/csv;base64," + base64.b64encode("\ufeffa,é".encode()).decode()
+    attached = {"role": "user", "content": [{"type": "file", "file": {"file_data": url}}]}
+
+    (result,) = translate(ResponseBody, input=[{"type": "function_call_output", "output": rows}]).input
+
+    assert json.loads(result.content) == rows
+    assert translate(OpenAiChat, messages=[attached]).input[0].content == "a,é"
+
+
+@pytest.mark.parametrize(("written", "meant"), [(True, 0), (False, None), (0, 0), (3, 3)])
+def test_completions_logprobs_may_be_a_switch(written, meant):
+    (request,) = body.convert({"prompt": "a", "logprobs": written}, CompletionBody).requests()
+
+    assert request.top_logprobs == meant

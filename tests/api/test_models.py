@@ -73,6 +73,14 @@ def test_show_gives_paths_only_to_a_local_client_and_arrays_only_if_verbose(serv
     assert proxied.json()["projector_info"]["general.architecture"] == "clip"
 
 
+def test_show_of_all_manifests_describes_the_one_that_runs(server):
+    asked = {"model": server.model("tiny-llama")}
+
+    plain, listed = (server.http.post("/api/show", json=asked | {"all_manifests": all}).json() for all in (False, True))
+
+    assert listed == {"manifests": [{"runner": "ggml", **plain}], "license": ""}
+
+
 def test_upload_is_stored_only_under_its_true_digest(server):
     data = random.Random(1).randbytes(9 << 20)
     url = f"/api/blobs/{digest_of(data)}"

@@ -19,6 +19,7 @@ MAX_BYTES = 128 * 2**20
 MAX_VALUES = 2_000_000  # a decoded value takes far more memory than its text
 MAX_DEPTH = 100
 
+_EMPTIES: tuple[Any, ...] = ("", [], {})
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -29,13 +30,17 @@ encode = msgspec.json.Encoder().encode
 
 
 def parse[T](body: bytes, kind: type[T]) -> T:
-    """Decode a body. In the fields of a struct, null means absent and names match in any case.
+    """Decode a body. In a struct, names match in any case, and a number or a boolean may come in a string.
 
-    A number or a boolean may come in a string.
+    Null means absent. So does an empty value of the wrong type: PHP and Lua have one form for `[]` and `{}`.
     """
     if not body:
         raise InvalidRequestError("missing request body")
-    value = decode(body.removeprefix(codecs.BOM_UTF8), "the request body", stray_end=True)
+    return convert(decode(body.removeprefix(codecs.BOM_UTF8), "the request body", stray_end=True), kind)
+
+
+def convert[T](value: Any, kind: type[T]) -> T:
+    """The same for JSON that is already decoded."""
     try:
         return msgspec.convert(_tidy_for(kind)(value), kind, strict=False)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:
@@ -88,7 +93,8 @@ def _tidy(kind: inspect.Type) -> Tidy | None:
         return _tidy(kind.type)
     if isinstance(kind, inspect.StructType):
         inner = {field.encode_name: tidy for field in kind.fields if (tidy := _tidy(field.type))}
-        return lambda value: _tidy_fields(value, inner) if isinstance(value, dict) else value
+        absent = {field.encode_name: _unfit_empties(field.type) for field in msgspec.structs.fields(kind.cls)}
+        return lambda value: _tidy_fields(value, inner, absent) if isinstance(value, dict) else value
     if isinstance(kind, inspect.CollectionType) and (each := _tidy(kind.item_type)):
         keeps_nulls = not isinstance(kind.item_type, inspect.StructType)  # the reply may count the places
         return lambda value: _tidy_items(value, each, keeps_nulls) if isinstance(value, list) else value
@@ -97,8 +103,18 @@ def _tidy(kind: inspect.Type) -> Tidy | None:
     return None
 
 
-def _tidy_fields(value: dict[str, Any], inner: dict[str, Tidy]) -> dict[str, Any]:
-    fields = {name.lower(): item for name, item in value.items() if item is not None}
+def _unfit_empties(kind: Any) -> list[Any]:
+    unfit: list[Any] = [None]
+    for empty in _EMPTIES:
+        try:
+            msgspec.convert(empty, kind, strict=False)
+        except msgspec.ValidationError:
+            unfit.append(empty)
+    return unfit
+
+
+def _tidy_fields(value: dict[str, Any], inner: dict[str, Tidy], absent: dict[str, list[Any]]) -> dict[str, Any]:
+    fields = {name.lower(): item for name, item in value.items() if item or item not in absent.get(name.lower(), ())}
     return fields | {name: tidy(fields[name]) for name, tidy in inner.items() if name in fields}
 
 

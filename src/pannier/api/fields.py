@@ -26,6 +26,7 @@ _ROLES = {"": "user", "developer": "system", "function": "tool"}
 _SWITCHES = {"none": False, "off": False, "false": False, "on": True, "true": True}
 _FOREVER_S = 100 * 365 * 86400
 _SECONDS = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_TEXT_URL = re.compile(r"data:(text/[\w.+-]+|application/json)(;charset=utf-8)?;base64,", re.IGNORECASE)
 _BASE64 = str.maketrans("-_", "+/", " \t\r\n=")
 # Claude Code opens its system prompt with this. It changes between requests, so no prefix would ever be reused.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:[ \t]*+[\w-]++=[^;\s]*+;?)++\s*")
@@ -97,6 +98,16 @@ def media(text: str) -> bytes:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise InvalidRequestError("an image or a clip is not valid base64; send its bytes in standard base64") from None
+
+
+def text_file(url: str) -> str | None:
+    """The text of a file in a data URL, or None if it is another kind of file."""
+    return media(url).decode("utf-8-sig", "replace") if _TEXT_URL.match(url) else None
+
+
+def unreadable_result(kind: str) -> str:
+    """Stands for a part of a tool's result. A refusal would come back with every later turn."""
+    return f"[The tool returned a {kind[:40]} block that you cannot read.]"
 
 
 def images(texts: Iterable[str | None]) -> tuple[bytes, ...]:

@@ -11,6 +11,9 @@ from pannier.errors import InvalidRequestError
 
 Mode = Literal["auto", "none", "required", "any", ""]
 
+_MODES: dict[str, Literal["auto", "none", "required"]] = {
+    "": "auto", "auto": "auto", "none": "none", "required": "required", "any": "required",
+}  # fmt: skip
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -71,12 +74,13 @@ class _Allowed(Struct):
 class NamedChoice(_Named):
     """The one tool to call, or the tools that are allowed."""
 
+    type: str = ""
     mode: Mode = "auto"
     tools: list[_Named] = []
     allowed_tools: _Allowed | None = None
 
 
-Choice = Mode | NamedChoice
+Choice = str | NamedChoice  # the string is a mode, or else a tool's name
 
 
 class Offer(Struct, frozen=True):
@@ -123,14 +127,14 @@ def _members(offered: Sequence[Offered]) -> Iterator[tuple[str, Definition]]:
 def _read_choice(choice: Choice) -> tuple[Literal["auto", "none", "required"], str | None, set[str] | None]:
     """The mode, the tool that is forced, and the names that are allowed."""
     if isinstance(choice, str):
-        return "required" if choice == "any" else choice or "auto", None, None
+        return (_MODES[choice.lower()], None, None) if choice.lower() in _MODES else ("required", choice, None)
     if choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
         return _read_choice(allowed.mode)[0], None, {each.full_name for each in allowed.tools} - {""}
     if choice.fields.name:
         return "required", choice.full_name, None
-    if choice.type in ("auto", "none"):
-        return "none" if choice.type == "none" else "auto", None, None
+    if choice.type in _MODES:
+        return _MODES[choice.type], None, None
     if choice.type in ("function", "custom"):
         raise InvalidRequestError("tool_choice names no tool; give its name")
     raise InvalidRequestError(

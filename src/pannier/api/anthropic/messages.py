@@ -1,6 +1,7 @@
 """/v1/messages: the request."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -28,17 +29,19 @@ class _Source(Struct):
 
 
 class _Piece(Struct):
-    type: str
+    type: str = ""
     text: str = ""
     source: _Source | str = ""  # a search result's is its address
     title: str = ""
-    content: Any = None  # of a search result
+    content: Any = None  # of a search result, or the summary of a compaction
     tool_name: str = ""
 
     def readable(self) -> fields.Part | None:
         source = self.source if isinstance(self.source, _Source) else _Source()
         match self.type, source.type:
             case "text", _:
+                return self.text
+            case "", _ if self.text:
                 return self.text
             case "image", "base64":
                 return fields.media(source.data)
@@ -52,6 +55,8 @@ class _Piece(Struct):
                 )
             case "tool_reference", _:
                 return f"The tool {self.tool_name} is available.\n"
+            case "compaction", _ if isinstance(self.content, str):
+                return self.content
             case "search_result", _:
                 return encode({"title": self.title, "source": self.source, "content": self.content}).decode()
         return None
@@ -65,9 +70,9 @@ class _Piece(Struct):
         return part
 
     def part_of_result(self) -> fields.Part:
-        """A refusal would come back with every later turn, so the model is told instead."""
-        part = self.readable()
-        return f"[The tool returned a {self.type[:40]} block that you cannot read.]" if part is None else part
+        with suppress(InvalidRequestError):
+            return self.part()
+        return fields.unreadable_result(self.type)
 
 
 class _Block(_Piece):
@@ -76,7 +81,7 @@ class _Block(_Piece):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: str | list[_Piece] | dict[str, Any] = ""
+    content: str | list[str | _Piece] | dict[str, Any] = ""
     is_error: bool = False
 
     @property
@@ -87,7 +92,7 @@ class _Block(_Piece):
     def result(self) -> Message:
         flag = ["Error: "] if self.is_error else []  # no template has a place for the flag
         if isinstance(self.content, list):
-            parts = [each.part_of_result() for each in self.content]
+            parts = [each if isinstance(each, str) else each.part_of_result() for each in self.content]
         else:
             parts = [self.content if isinstance(self.content, str) else encode(self.content).decode()]
         return fields.message("tool", [*flag, *parts], tool_call_id=self.tool_use_id)
@@ -132,12 +137,12 @@ class _Tool(Struct):
 
 
 class _Choice(Struct):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
+    type: Literal["auto", "any", "required", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
     def offer(self, offered: Sequence[_Tool]) -> tools.Offer:
-        choice = tools.NamedChoice(self.name) if self.type == "tool" else self.type
+        choice = tools.NamedChoice(self.name, type="function") if self.type == "tool" else self.type
         return tools.offer([each.offered() for each in offered], choice, parallel=not self.disable_parallel_tool_use)
 
 
@@ -148,8 +153,11 @@ class _Thinking(Struct):
 
 
 class _Format(Struct):
-    type: Literal["json_schema"]
-    schema: dict[str, Any]
+    type: Literal["json_schema", "json_object", "text"] = "text"
+    schema: dict[str, Any] | None = None
+
+    def constraint(self) -> dict[str, Any] | None:
+        return fields.ANY_OBJECT if self.schema is None and self.type != "text" else self.schema
 
 
 class _Output(Struct):
@@ -189,7 +197,7 @@ class MessagesBody(Struct):
             fields.keep_alive_s(self.keep_alive),
             tools=offer.tools,
             tool_choice=offer.choice,
-            schema=format.schema if format else None,
+            schema=format.constraint() if format else None,
             think=think,
             thinking_budget=fields.thinking_budget(self.thinking.budget_tokens) if self.thinking and think else None,
             template_variables=self.chat_template_kwargs,

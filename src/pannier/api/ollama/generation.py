@@ -84,7 +84,7 @@ class _Called(Struct):
 
 
 class _Call(Struct):
-    function: _Called
+    function: _Called = field(default_factory=_Called)
     id: str = ""
 
 

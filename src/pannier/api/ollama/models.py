@@ -41,6 +41,7 @@ class NamedBody(Struct):
 
 class ShowBody(NamedBody):
     verbose: bool = False
+    all_manifests: bool = False
     system: str = ""
     options: dict[str, Any] = msgspec.field(default_factory=dict)
 
@@ -95,6 +96,8 @@ async def show(request: Request) -> Response:
         reply = await asyncio.to_thread(_describe, model, asked, parts.settings, is_local(request))
     if request.headers.get("user-agent", "").startswith("GitHubCopilotChat/"):
         reply["model_info"]["general.basename"] = asked.model  # it labels models by this key
+    if asked.all_manifests:  # only the child that runs here is described
+        reply = {"manifests": [{"runner": runners.runner(model), **reply}], "license": reply.get("license", "")}
     return json_reply(reply)
 
 

@@ -50,7 +50,7 @@ class _Message(Struct):
             calls = [self.function_call.call()]
         return fields.message(
             role,
-            shared.parts(self.content or self.refusal),
+            shared.parts(self.content or self.refusal, of_result=role == "tool"),
             "\n",
             thinking=self.reasoning or self.reasoning_content,
             tool_calls=tuple(calls),

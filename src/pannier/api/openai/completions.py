@@ -17,19 +17,20 @@ class CompletionBody(choices.Choosing):
     prompt: str | list[str] = ""
     suffix: str = ""
     raw: bool = False  # an addition: without it the prompt goes through the model's template, as in Ollama
-    logprobs: int | None = None
+    logprobs: int | bool | None = None
     echo: bool = False
 
     def requests(self) -> list[Request]:
+        alternatives = (0 if self.logprobs else None) if isinstance(self.logprobs, bool) else self.logprobs
         fields.refuse(
-            "a prompt gets no logprobs, so leave out one of the two", echo=self.echo and self.logprobs is not None
+            "a prompt gets no logprobs, so leave out one of the two", echo=self.echo and alternatives is not None
         )
         prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
         if not 0 < len(prompts) <= choices.MAX_CHOICES:
             raise InvalidRequestError(f"prompt has {len(prompts)} texts; give from 1 to {choices.MAX_CHOICES}")
         inputs = (Completion(prompt, suffix=self.suffix, raw=self.raw) for prompt in prompts)
         # The reply has no place for thinking, so none is asked for.
-        rest = {"schema": self._schema(self.response_format), "top_logprobs": self.logprobs}
+        rest = {"schema": self._schema(self.response_format), "top_logprobs": alternatives}
         return [self._request(each, self.max_tokens, think=False, truncate=False, **rest) for each in inputs]
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from pannier.api import fields, tools
-from pannier.api.body import encode
+from pannier.api import body, fields, tools
 from pannier.api.openai import shared
 from pannier.chat.request import Message, ToolCall
 from pannier.errors import InvalidRequestError
 
+_CONTENT_TYPES = ("text", "image", "image_url", "audio", "file", "video")
 _SEALED = "gAAAA"  # how OpenAI's own encrypted content begins
 _SUMMARY_OPENING = "The conversation so far was replaced by this summary:\n\n"
 
@@ -21,14 +21,6 @@ class Summary(Struct):
     """The `encrypted_content` of a compaction, which is plain JSON."""
 
     summary: str
-
-
-class _Output(shared.ContentPart):
-    stdout: str | None = None  # of a shell
-    stderr: str = ""
-
-    def part(self) -> fields.Part:
-        return super().part() if self.stdout is None else self.stdout + self.stderr
 
 
 class Item(Struct, omit_defaults=True):
@@ -43,7 +35,7 @@ class Item(Struct, omit_defaults=True):
     input: str = ""  # of a custom tool
     action: Any = None  # of a shell
     operation: Any = None  # of a patch
-    output: str | list[_Output] | dict[str, Any] = ""
+    output: Any = ""
     summary: list[shared.ContentPart] = []
     encrypted_content: str = ""
     offered: list[tools.Offered] = msgspec.field(default_factory=list, name="tools")
@@ -70,9 +62,7 @@ class Item(Struct, omit_defaults=True):
         if self.type == "function_call" or (self.call_id and self.type.endswith("_call")):
             return Message("assistant", tool_calls=(self._call(),))
         if self.type == "function_call_output" or (self.call_id and self.type.endswith("_output")):
-            output = encode(self.output).decode() if isinstance(self.output, dict) else self.output
-            found = [each.fields.name for each in self.added_tools]
-            return fields.message("tool", shared.parts(output or ", ".join(found)), tool_call_id=self.call_id)
+            return fields.message("tool", self._result(), tool_call_id=self.call_id)
         if self.type in ("", "message") or self.content:
             return fields.message(fields.role(self.role), shared.parts(self.content))
         return None
@@ -82,6 +72,16 @@ class Item(Struct, omit_defaults=True):
         given = {"input": self.input} if self.type == "custom_tool_call" else self.arguments or self.action
         return ToolCall(name, tools.past_arguments(given or self.operation), self.call_id)
 
+    def _result(self) -> list[fields.Part]:
+        match self.output:
+            case "":
+                return [", ".join(each.fields.name for each in self.added_tools)]
+            case list(runs) if self.type == "shell_call_output" and all(isinstance(run, dict) for run in runs):
+                return [f"{run.get('stdout') or ''}{run.get('stderr') or ''}" for run in runs]
+            case list(parts) if all(map(_is_content, parts)):
+                return shared.parts(body.convert(parts, list[shared.ContentPart]), of_result=True)
+        return [self.output if isinstance(self.output, str) else body.encode(self.output).decode()]
+
     def _summary(self) -> str:
         try:
             return msgspec.json.decode(self.encrypted_content, type=Summary).summary
@@ -90,6 +90,16 @@ class Item(Struct, omit_defaults=True):
                 "a compaction item was made by another server and cannot be read here; "
                 "send the conversation that it stands for, or start a new one"
             ) from None
+
+
+def _is_content(given: Any) -> bool:
+    """As opposed to a tool's own JSON."""
+    match given:
+        case {"type": str(kind)}:
+            return kind.removeprefix("input_").removeprefix("output_") in _CONTENT_TYPES
+        case {"text": str(), **others}:
+            return not others
+    return False
 
 
 def messages(items: Iterable[Item]) -> Iterator[Message]:

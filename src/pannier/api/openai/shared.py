@@ -1,6 +1,7 @@
 """Fields that OpenAI's three routes of generation have in common."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -119,30 +120,49 @@ class _InputAudio(Struct):
     data: str  # its format is told from the file itself
 
 
-class ContentPart(Struct):
+class _File(Struct):
+    file_data: str = ""
+
+
+class ContentPart(_File):
     type: str = ""
     text: str = ""
     refusal: str = ""
     image_url: str | _Url | None = None
     input_audio: _InputAudio | None = None
+    file: _File | None = None  # chat nests it, responses do not
+    file_id: str = ""
 
     def part(self) -> fields.Part:
         if self.type in ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"):
             return self.text or self.refusal
         if not self.type and self.text:
             return self.text
-        if self.type in ("image_url", "input_image", "") and self.image_url is not None:
+        if self.type in ("image_url", "input_image") and not (self.image_url or self.file_id):
+            return ""
+        if self.type in ("image_url", "input_image", "") and self.image_url:
             return fields.media(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
         if self.type == "input_audio" and self.input_audio:
             return fields.media(self.input_audio.data)
+        if (text := fields.text_file((self.file or self).file_data)) is not None:
+            return text
         raise InvalidRequestError(
             f"this server cannot read content of type {self.type[:40]!r} as it is given; "
             "send a file's text as text, an image in a data URL, and audio as input_audio"
         )
 
+    def part_of_result(self) -> fields.Part:
+        with suppress(InvalidRequestError):
+            return self.part()
+        return fields.unreadable_result(self.type)
+
 
 Content = str | list[ContentPart]
 
 
-def parts(content: str | Sequence[ContentPart]) -> list[fields.Part]:
-    return [content] if isinstance(content, str) else [each.part() for each in content]
+def parts(content: str | Sequence[ContentPart], *, of_result: bool = False) -> list[fields.Part]:
+    return (
+        [content]
+        if isinstance(content, str)
+        else [each.part_of_result() if of_result else each.part() for each in content]
+    )

@@ -1,5 +1,6 @@
 """Turns a request's schema, `tool_choice` and thinking switch into what the engine enforces."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -134,7 +135,7 @@ def _answers(
 def _arguments(tool: Tool, *, exact: bool) -> Prepared:
     """`exact` arguments are always checked, since a model can write a call where no grammar runs: in its thinking."""
     name, parameters = tool.name, tool.parameters
-    if str(parameters.get("type") or "object").lower() not in ("object", "dict") and exact:
+    if exact and not re.search("object|dict", str(parameters.get("type") or "object"), re.IGNORECASE):
         raise InvalidRequestError(f'the parameters of tool "{name}" must have the type "object"; wrap them in one')
     if not parameters.get("properties") and set(parameters) <= {"type", "properties"}:
         return Prepared({"type": "object", "properties": {}, "additionalProperties": False}, None)

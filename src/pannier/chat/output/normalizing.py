@@ -30,6 +30,7 @@ _ALWAYS_TRUE: tuple[tuple[str, Any], ...] = (
     ("propertyNames", {"type": "string"}),
     ("type", "any"),
     ("required", []),
+    ("properties", []),  # how PHP and Lua write an empty object
 )
 
 
