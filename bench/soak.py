@@ -138,7 +138,7 @@ class Soak(ExitStack):
     def wrong_answers(self):
         wrong = 0
         for arch, path in self.paths.items():
-            with _quietly(), Direct(path, context_tokens=2048) as direct:
+            with quietly(), Direct(path, context_tokens=2048) as direct:
                 for _, prompt, answer in (probe for probe in self.probes if probe[0] == arch):
                     direct.clear()
                     rows = [direct.read(list(prompt.encode()))] + [direct.read([token]) for token in answer.encode()]
@@ -150,7 +150,7 @@ class Soak(ExitStack):
 
 
 @contextmanager
-def _quietly():
+def quietly():
     """Keep llama.cpp's log out of the report."""
     kept = os.dup(2)
     with Path(os.devnull).open("w") as nowhere:

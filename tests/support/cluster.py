@@ -62,6 +62,9 @@ class Head(Server):
     def wait_for(self, *names):
         wait_until(lambda: all(self.nodes().get(name) for name in names), f"{names} to serve", 120)
 
+    def resumed(self):
+        return int(re.search(r'outcome="resumed"} (\d+)', self.http.get("/metrics").text)[1])
+
     def requests(self):
         """How many are open on each node that has a model loaded."""
         return {row["node"]: row["requests"] for row in self.http.get("/api/ps").json()["models"]}

@@ -20,6 +20,8 @@ _RAY = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_worker_niceness": "0",
+    # A broken connection is reported at once. Its requests have somewhere else to go.
+    "RAY_timeout_ms_task_wait_for_death_info": "100",
     # Records of each call, which nothing here reads.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
