@@ -128,9 +128,8 @@ class Fleet:
                 shares, stored = runner.plan.shares, self._resources[model.key].stored
                 allocated = {share.id: supervisor.allocated.get(share.id, 0) + share.projector for share in shares}
                 expires_at, requests = time.time() + model.expires_at(now) - now, len(model.having(Standing.ADMITTED))
-                found.append(
-                    Loaded(stored, runner.plan, runner.context_tokens, expires_at, requests, process.pid, allocated)
-                )
+                use = requests, process.pid, allocated, supervisor.held_tokens
+                found.append(Loaded(stored, runner.plan, runner.context_tokens, expires_at, *use))
         return found
 
     async def nodes(self, *, wait: bool = False) -> list[Node]:
