@@ -4,6 +4,8 @@ import sys
 import time
 from statistics import geometric_mean, median
 
+import numpy as np
+
 from bench.texts import loops
 
 BEST = "best llama-server"
@@ -24,10 +26,23 @@ def measure(workload, contenders, new_texts, rounds):
                 break
         else:
             kept.append(seconds)
-            print(workload.__name__, {name: round(value, 3) for name, value in seconds.items()}, file=sys.stderr)
+            print(
+                workload.__name__,
+                {name: np.round(value, 3).tolist() for name, value in seconds.items()},
+                file=sys.stderr,
+            )
         if len(kept) == rounds:
             break
     return kept
+
+
+def rows(workload, rounds):
+    """By title. None if answers looped in every round."""
+    titles = workload.__doc__.splitlines() if rounds else []
+    return {
+        title: row([{name: np.atleast_1d(value)[index] for name, value in seconds.items()} for seconds in rounds])
+        for index, title in enumerate(titles)
+    }
 
 
 def row(rounds):
@@ -36,7 +51,7 @@ def row(rounds):
     ratios = {peer: median(seconds[peer] / seconds["Pannier"] for seconds in rounds) for peer in peers}
     if len(tuned := [peer for peer in peers if peer.startswith("llama-server")]) > 1:
         ratios[BEST] = min(ratios[peer] for peer in tuned)
-    shown = {peer: ratios[peer] for peer in ("Ollama", "llama-server", BEST) if peer in ratios}
+    shown = {peer: ratio for peer, ratio in ratios.items() if not peer.startswith("llama-server ")}
     return median(seconds["Pannier"] for seconds in rounds), shown
 
 

@@ -12,7 +12,7 @@ from statistics import median
 
 from PIL import Image, ImageDraw
 
-from bench import step_share, synthetic, table, workloads
+from bench import step_share, table, workloads
 from bench.contenders import LlamaServer, Pannier
 from bench.texts import Texts
 from tests.support import pretrained, tiny
@@ -143,19 +143,6 @@ def huge_prompt(lab):
     )
 
 
-def large_model(lab):
-    """Generated 3B model at Q4_K_M"""
-
-    def one(server, texts):
-        return server.chat(texts.story(), 48).seconds
-
-    def eight(server, texts):
-        return workloads.together(server, [texts.story() for _ in range(8)], 24)[0]
-
-    path = synthetic.write("3b", lab.folder)
-    return f"one answer: {lab.versus(one, path)}<br>eight at once: {lab.versus(eight, path)}"
-
-
 def two_workers(lab):
     """Time of one answer over two workers, over that on one"""
 
@@ -203,5 +190,5 @@ def python_share(lab):
 
 CHECKS = (
     *(longest_gap, agent_loop, schema, same_image, many_clients),
-    *(huge_prompt, large_model, two_workers, interfaces, python_share),
+    *(huge_prompt, two_workers, interfaces, python_share),
 )

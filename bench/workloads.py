@@ -1,6 +1,7 @@
 """Everyday workloads. Each takes a contender and fresh texts, and gives seconds and the answers.
 
 Answers stop where the model likes, and Ollama cannot be told otherwise, so times are scaled to the tokens asked for.
+A workload's docstring has a line for each row that it measures.
 """
 
 import time
@@ -16,10 +17,14 @@ def together(server, prompts, tokens):
     return time.perf_counter() - started, timings
 
 
-def one_answer(server, texts):
+def _scaled(timing, tokens):
+    return timing.first_token_s + (timing.seconds - timing.first_token_s) * (tokens - 1) / max(1, timing.tokens - 1)
+
+
+def one_answer(server, texts, tokens=200):
     """One answer of 200 tokens, temperature 0.8"""
-    timing = server.chat(texts.story(), 200)
-    return timing.first_token_s + (timing.seconds - timing.first_token_s) * 199 / max(1, timing.tokens - 1), [timing]
+    timing = server.chat(texts.story(), tokens)
+    return _scaled(timing, tokens), [timing]
 
 
 def long_prompt(server, texts):
@@ -27,10 +32,10 @@ def long_prompt(server, texts):
     return server.chat(f"{texts.document(1560)}\n{texts.question()}", 1).seconds, []
 
 
-def eight_chats(server, texts, count=8):
+def eight_chats(server, texts, count=8, tokens=96):
     """Eight unrelated chats at once, 96 tokens each"""
-    seconds, timings = together(server, [texts.story() for _ in range(count)], 96)
-    return seconds * count * 96 / sum(timing.tokens for timing in timings), timings
+    seconds, timings = together(server, [texts.story() for _ in range(count)], tokens)
+    return seconds * count * tokens / sum(timing.tokens for timing in timings), timings
 
 
 def one_document(server, texts):
@@ -39,10 +44,10 @@ def one_document(server, texts):
     return together(server, [f"{document}\n{texts.question()}" for _ in range(8)], 32)[0], []
 
 
-def renaming(server, texts):
+def renaming(server, texts, tokens=200):
     """Return a function with one name changed, greedy, per 200 tokens"""
-    timings = [server.chat(texts.renaming(), 200, temperature=0) for _ in range(2)]
-    return 200 * sum(timing.seconds for timing in timings) / sum(timing.tokens for timing in timings), timings
+    timings = [server.chat(texts.renaming(), tokens, temperature=0) for _ in range(2)]
+    return tokens * sum(timing.seconds for timing in timings) / sum(timing.tokens for timing in timings), timings
 
 
 def after_unload(server, texts):
@@ -71,4 +76,49 @@ def embedding(server, texts):
     return time.perf_counter() - started, []
 
 
-WORKLOADS = one_answer, long_prompt, eight_chats, one_document, renaming, after_unload, cold_start, embedding
+def short_answer(server, texts):
+    """One answer of 96 tokens, temperature 0.8"""
+    return one_answer(server, texts, tokens=96)
+
+
+def four_chats(server, texts):
+    """Four unrelated chats at once, 48 tokens each"""
+    return eight_chats(server, texts, count=4, tokens=48)
+
+
+def short_renaming(server, texts):
+    """Return a function with one name changed, greedy, per 128 tokens"""
+    return renaming(server, texts, tokens=128)
+
+
+def two_turns(server, texts):
+    """First token of an unseen 1,600-token prompt
+    That chat's next turn: 130 new tokens, 48 out"""
+    messages = [{"role": "user", "content": f"{texts.document(1560)}\n{texts.question()}"}]
+    first = server.chat(messages, 4)
+    messages.append({"role": "assistant", "content": first.text})
+    second = server.chat([*messages, {"role": "user", "content": f"{texts.document(95)}\n{texts.question()}"}], 48)
+    return (first.first_token_s, _scaled(second, 48)), []
+
+
+def deep(server, texts):
+    """First token of an unseen 8,000-token prompt
+    48 tokens at that depth"""
+    timing = server.chat(f"{texts.document(7700)}\n{texts.story()}", 49)
+    return (timing.first_token_s, _scaled(timing, 49) - timing.first_token_s), [timing]
+
+
+def short_prompt(server, texts):
+    """First token of an unseen 256-token prompt"""
+    return server.chat(texts.document(200), 1).seconds, []
+
+
+# By table: its model, and its workloads.
+TABLES = {
+    "real-size": ("1.7b", (short_answer, four_chats, short_renaming, two_turns)),
+    "small": (
+        "135m",
+        (one_answer, long_prompt, eight_chats, one_document, renaming, after_unload, cold_start, embedding),
+    ),
+}
+WORKLOADS = *(each for _, workloads in TABLES.values() for each in workloads), deep, short_prompt

@@ -36,9 +36,12 @@ class Sparse:
         for name, spec in tensors.items():
             self.tensor(f"{prefix}{name}.weight", *(("F32", spec) if isinstance(spec, int) else spec))
 
+    def tokenizer(self, vocabulary):
+        self._writer.add_tokenizer_model("none")
+
     def language(self, *, layers, width, hidden, heads, kv_heads, vocabulary, context, table="Q4_K", head="Q6_K"):
         """Write what every language model has, and yield each layer's prefix with the type of its sensitive weights."""
-        self._writer.add_tokenizer_model("none")
+        self.tokenizer(vocabulary)
         self.keys(block_count=layers, embedding_length=width, feed_forward_length=hidden)
         self.keys(vocab_size=vocabulary, context_length=context)
         self.keys("attention", head_count=heads, head_count_kv=kv_heads, layer_norm_rms_epsilon=1e-6)
@@ -64,10 +67,13 @@ class Sparse:
         self.weights(block, ffn_gate_inp=("F32", count, width))
         self.feed_forward(block, width, hidden, "Q4_K", down_kind, "_exps", count)
 
-    def save(self):
+    def _write_header(self):
         self._writer.write_header_to_file()
         self._writer.write_kv_data_to_file()
         self._writer.write_ti_data_to_file()
+
+    def save(self):
+        self._write_header()
         self._writer.close()
         os.truncate(self._path, gguf.GGUFWriter.ggml_pad(self._path.stat().st_size, 32) + self._data_bytes)
         return str(self._path)
@@ -109,11 +115,11 @@ def qwen3_8b(folder):
     return Files(file.save())
 
 
-def qwen3_30b_a3b(folder):
-    file, width = Sparse(folder / "qwen3-30b-a3b.gguf", "qwen3moe"), 2048
+def qwen3_30b_a3b(folder, kind=Sparse, layers=48):
+    file, width = kind(folder / "qwen3-30b-a3b.gguf", "qwen3moe"), 2048
     file.keys(expert_count=128, expert_used_count=8, expert_feed_forward_length=768)
     file.keys("attention", key_length=128, value_length=128)
-    sizes = {"layers": 48, "hidden": 6144, "heads": 32, "kv_heads": 4, "vocabulary": 151936, "context": 40960}
+    sizes = {"layers": layers, "hidden": 6144, "heads": 32, "kv_heads": 4, "vocabulary": 151936, "context": 40960}
     for block, sensitive in file.language(width=width, **sizes):
         file.weights(block, ffn_norm=width, attn_q_norm=128, attn_k_norm=128)
         file.attention(block, width, 4096, 512, "Q4_K", sensitive)
@@ -159,13 +165,13 @@ def _siglip(path, text_width):
     return file.save()
 
 
-def qwen35_27b(folder):
-    file, width, inner = Sparse(folder / "qwen35-27b.gguf", "qwen35"), 5120, 6144
+def qwen35_27b(folder, kind=Sparse, layers=64):
+    file, width, inner = kind(folder / "qwen35-27b.gguf", "qwen35"), 5120, 6144
     file.keys(full_attention_interval=4)
     file.keys("attention", key_length=256, value_length=256)
     file.keys("rope", dimension_count=64, dimension_sections=[11, 11, 10, 0])
     file.keys("ssm", conv_kernel=4, state_size=128, group_count=16, time_step_rank=48, inner_size=inner)
-    sizes = {"layers": 64, "hidden": 17408, "heads": 24, "kv_heads": 4, "vocabulary": 248320, "context": 262144}
+    sizes = {"layers": layers, "hidden": 17408, "heads": 24, "kv_heads": 4, "vocabulary": 248320, "context": 262144}
     for number, (block, sensitive) in enumerate(file.language(width=width, **sizes), start=1):
         file.weights(block, post_attention_norm=width)
         file.feed_forward(block, width, 17408, "Q4_K", sensitive)
