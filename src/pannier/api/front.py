@@ -145,7 +145,7 @@ class _Client:
         self.exchange.status = message["status"]
         if self.origin:
             allowed = [(b"access-control-allow-origin", self.origin.encode("latin-1")), (b"vary", b"Origin")]
-            message["headers"] = [*message["headers"], *allowed]
+            message["headers"] = [*message["headers"], *allowed, (b"access-control-expose-headers", b"retry-after")]
 
     async def _watch(self) -> None:
         await self._receive()  # after the body, only the end of the exchange is left to hear

@@ -81,8 +81,10 @@ class _LoadCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         loaded = self._fleet.loaded()
         running = sum(min(each.requests, each.plan.shape.slots) for each in loaded)
+        fullest = max((each.kv_cache_usage for each in loaded), default=0)
         yield GaugeMetricFamily("vllm:num_requests_waiting", _QUEUED, self._fleet.queued)
         yield GaugeMetricFamily("vllm:num_requests_running", "Requests that have a slot", running)
+        yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Use of the fullest KV cache, from 0 to 1", fullest)
 
 
 class _FleetCollector(Collector):

@@ -62,6 +62,8 @@ async def _serve(settings: Settings, sockets: list[socket.socket], make_fleet: M
         for each in sockets:
             url = Address("https" if settings.tls_cert else "http", *each.getsockname()[:2]).url
             log.info("Pannier %s is listening on %s; its live page is %s/ui.", __version__, url, url)
+        if (stored := backend.keys.current()) is not None:
+            log.info("Requests need a key; %s has %d.", backend.keys.path, len(stored))
         reloading = asyncio.create_task(hangups.obey(backend, server.config.ssl))
         try:
             await server.serve(sockets)
