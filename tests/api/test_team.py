@@ -69,6 +69,7 @@ def test_commands_add_change_list_and_remove_a_key_and_only_its_hash_is_kept(tea
     pannier(team.env, "keys", "set", "zoë", "--answer-tokens", 64)
     listed = pannier(team.env, "keys", "list").stdout
     own = pannier(team.env | {"PANNIER_API_KEY": key}, "usage", "--by", "key,model").stdout
+    assert team.http.delete(f"/api/keys/{key}").status_code == 404
     pannier(team.env, "keys", "rm", "Zoë")
 
     assert listed.splitlines()[-1].split()[:6] == ["Zoë", "user", "batch", "2", "-", "64"]

@@ -98,6 +98,7 @@ def explain(error: BaseException, settings: Settings) -> Failure:
 
 def without_folders(message: str, settings: Settings) -> str:
     """Messages that quote llama.cpp or the operating system may name our files."""
-    for folder, name in ((settings.models_dir, "<models>"), (settings.cache_dir, "<cache>")):
+    names = {settings.models_dir: "<models>", settings.cache_dir: "<cache>", settings.state_dir: "<PANNIER_STATE>"}
+    for folder, name in names.items():
         message = message.replace(str(Path(folder).absolute()), name)
     return message

@@ -12,6 +12,7 @@ from pannier.fleet.fleet import opened_requests
 
 log = logging.getLogger("pannier.requests")
 
+_KEYS = "/api/keys/"
 _QUIET_ROUTES = ("/health", "/metrics/load", "/ui/state", "/ui/models", "/ui/page/{name}")
 
 
@@ -60,7 +61,8 @@ class Monitor(logging.Handler):
 
 def describe(exchange: Exchange, seconds: float) -> str:
     """A request's line in the log. It leaves out the text of an error, which may quote the request."""
-    words = [exchange.method, quote(exchange.path[:120], safe="/:"), str(exchange.outcome), f"{seconds:.3f}s"]
+    path = _KEYS + "NAME" if exchange.path.startswith(_KEYS) else exchange.path  # a key is easily given for its name
+    words = [exchange.method, quote(path[:120], safe="/:"), str(exchange.outcome), f"{seconds:.3f}s"]
     if exchange.address:
         words.append(f"client={exchange.address}")
     if exchange.key:

@@ -17,7 +17,7 @@ from pannier.api.failures import HttpError
 from pannier.api.http import backend, exchange, is_local, json_reply, read
 from pannier.api.keys import rules
 from pannier.api.keys.rules import Key, Keys, Limit, Priority
-from pannier.errors import InvalidRequestError, PannierError
+from pannier.errors import InvalidRequestError
 from pannier.settings import Settings
 
 log = logging.getLogger("pannier.api")
@@ -100,12 +100,7 @@ async def usage(http: HttpRequest) -> Response:
         since = date.fromisoformat(http.query_params.get("since", date.min.isoformat()))
     except ValueError:
         raise InvalidRequestError("since is not a day; write it like 2027-01-31") from None
-    try:
-        rows = await backend(http).monitor.usage.rows(since, None if account.may_manage else account.key_name)
-    except PannierError:
-        if account.may_manage:
-            raise
-        raise PannierError("the server cannot use its record of usage; tell the operator") from None  # with no path
+    rows = await backend(http).monitor.usage.rows(since, None if account.may_manage else account.key_name)
     return json_reply({"usage": rows})
 
 

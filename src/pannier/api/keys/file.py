@@ -71,10 +71,11 @@ class KeyFile:
         try:
             return _parse(self.path.read_bytes())
         except OSError as error:
-            if isinstance(error, FileNotFoundError) and not any(map(_dangles, (self.path, self.path.parent))):
+            is_absent = isinstance(error, FileNotFoundError | NotADirectoryError)
+            if is_absent and not any(map(_dangles, (self.path, self.path.parent))):
                 return None
             raise PannierError(
-                f"cannot read the keys in {self.path} ({error.strerror}); let the server's user read it"
+                f"cannot read the keys in {self.path} ({error.strerror}); let the server read it, or set PANNIER_STATE"
             ) from None
         except (ValueError, msgspec.DecodeError, InvalidRequestError) as error:
             raise PannierError(
