@@ -64,7 +64,8 @@ def staged(server, agent):
     thread.start()
     address = listener.getsockname()
     with httpx.Client(base_url=f"http://127.0.0.1:{address[1]}", trust_env=False, timeout=60) as client:
-        yield SimpleNamespace(backend=backend, address=address, url=str(client.base_url), http=client, model=agent)
+        parts = {"backend": backend, "connections": runner.server_state.connections}
+        yield SimpleNamespace(**parts, address=address, url=str(client.base_url), http=client, model=agent)
     runner.should_exit = runner.force_exit = True
     thread.join()
 
@@ -283,3 +284,17 @@ def test_server_passes_for_ollama_and_signs_as_pannier(staged):
     assert staged.http.get("/api/version").json()["version"] == "0.40.10"
     wrong = staged.http.get("/api/chat")
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
+
+
+def test_client_whose_stream_outlasts_a_handover_gets_one_more_answer_on_its_connection(staged, stage):
+    stage.steps = [Started(1), Delta(content="a"), WAIT, Done("stop")]
+    with httpx.Client(base_url=staged.url, trust_env=False) as client:
+        with client.stream("POST", "/api/chat", json=request_for(staged, "/api/chat")) as reply:
+            place = reply.extensions["network_stream"].get_extra_info("client_addr")
+            (held,) = [each for each in list(staged.connections) if each.client == place]
+            held.retire(within=30)
+            held.shutdown()
+            stage.go_on.set()
+            reply.read()
+
+        assert client.get("/").headers["connection"] == "close"

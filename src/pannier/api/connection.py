@@ -1,6 +1,7 @@
 """Limits on what one connection can hold, which ASGI gives no way to set."""
 
 import asyncio
+import math
 import socket
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ class Connection(HttpToolsProtocol):
     _head_bytes: int | None = 0  # None between the end of the headers and the end of the body
     _head_deadline: asyncio.TimerHandle | None = None
     _read_deadline: asyncio.TimerHandle | None = None
+    _lingers = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -44,6 +46,16 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
+
+    def retire(self, within: float) -> None:
+        """A reply that has begun can no longer say `Connection: close`, so its client may send one more request."""
+        super().retire(within)
+        if self.cycle and self.cycle.response_started and not self.cycle.response_complete:
+            self._lingers, self.timeout_keep_alive = True, math.ceil(within)
+
+    def shutdown(self) -> None:
+        if not self._lingers:
+            super().shutdown()
 
     def pause_writing(self) -> None:
         super().pause_writing()
