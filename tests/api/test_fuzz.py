@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pannier.api import vectors
+from pannier.api import team, vectors
 from pannier.api.anthropic.messages import MessagesBody
 from pannier.api.app import ROUTES
 from pannier.api.ollama import generation, models
@@ -41,6 +41,7 @@ BODIES = {
     "/api/create": Creation,
     **dict.fromkeys(("/api/pull", "/api/push"), models.TransferBody),
 }
+KEY_BODIES = {"/api/keys": ("POST", team.NewKey), "/api/keys/{name:path}": ("PATCH", team.Terms)}
 ENDINGS = ('"done":true', "[DONE]", "response.completed", "response.incomplete", "message_stop", '"status":"success"')
 
 
@@ -144,7 +145,7 @@ def names_for(path, server):
 def test_every_route_with_a_body_is_fuzzed():
     with_body = {route.path for route in ROUTES if route.methods & {"POST", "DELETE"}}
 
-    assert with_body == {*BODIES, "/api/blobs/{digest}", "/v1/audio/transcriptions"}  # these two take no JSON
+    assert with_body - {*BODIES, *KEY_BODIES} == {"/api/blobs/{digest}", "/v1/audio/transcriptions"}  # not JSON
 
 
 def fuzz(examples):
@@ -176,6 +177,22 @@ def test_no_body_causes_a_server_error(target, path):
 
     check()
     assert slow or path == "/api/delete" or 200 in statuses, "no body got past the checks"
+
+
+@pytest.mark.parametrize("path", KEY_BODIES)
+def test_no_key_causes_a_server_error(target, path):
+    method, kind = KEY_BODIES[path]
+    (schema,) = msgspec.json.schema(kind)["$defs"].values()
+
+    @fuzz(EXAMPLES)
+    def check(data):
+        body = data.draw(strategy(schema, {}))
+        body = broken(body, data) if data.draw(st.booleans()) else body
+        body = body | {"admin": False} if isinstance(body, dict) else body  # an admin key would close the server
+        reply = target.http.request(method, path.replace("{name:path}", "ann"), content=json.dumps(body))
+        assert reply.status_code in (400, 404, 409), (body, reply.text)
+
+    check()
 
 
 def test_no_path_or_method_causes_a_server_error(target):
