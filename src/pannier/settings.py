@@ -185,7 +185,10 @@ class Settings(FromEnvironment):
     kernels: bool = setting(
         True, "PANNIER_KERNELS", _switch, "on", "Use Pannier's own CPU kernels where they are faster than llama.cpp's")
     speculation: bool = setting(
-        True, "PANNIER_SPECULATION", _switch, "on", "Draft tokens from the request's own text where that is faster")
+        True, "PANNIER_SPECULATION", _switch, "on", "Draft tokens, from the text or a draft model, where that is faster")
+    device_sampling: bool | None = setting(
+        None, "PANNIER_DEVICE_SAMPLING", _switch, "on NVIDIA cards and workers",
+        "Find the likeliest tokens on the device that has the output layer")
     snapshot_memory_bytes: int | None = setting(
         None, "PANNIER_SNAPSHOT_MEMORY", parse_size, "automatic",
         "Host memory for prompts that were read and then evicted; 0 keeps none")
