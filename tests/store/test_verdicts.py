@@ -1,13 +1,18 @@
 """A model that cannot run is told from its header: by a pull before the download, and by the doctor."""
 
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from pannier.cli import doctor
+from pannier.engine.programs import knowing
 from pannier.errors import InvalidRequestError
+from pannier.store import engine_support
+from pannier.store.header import read_header
 from pannier.store.remote import pulling
 from pannier.store.remote.web import Policy
 from tests.layouts.models import marked, old_gptoss, stored
@@ -50,6 +55,53 @@ def test_pull_refuses_before_the_download(store, hub, tmp_path, architecture, wo
 
             assert host.sent_bytes < len(weights) / 3
     assert not store.models()
+
+
+@pytest.mark.parametrize("has_engine", [True, False])
+@pytest.mark.parametrize(
+    ("words", "architecture", "keys", "projector"),
+    [
+        ("architecture 'new'", "new", {}, "gemma3"),
+        ("tokenizer 'new'", "llama", {"tokenizer.ggml.model": "new"}, "gemma3"),
+        ("pre-tokenizer 'new'", "llama", {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"}, "gemma3"),
+        ("projector 'new'", "llama", {"tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "unread"}, "new"),
+    ],
+)
+def test_pull_refuses_a_name_that_the_engine_lacks_or_will_lack(
+    store, tmp_path, monkeypatch, has_engine, words, architecture, keys, projector
+):
+    if not has_engine:
+        monkeypatch.delenv("PANNIER_ENGINE")
+        monkeypatch.setenv("PANNIER_DATA", str(tmp_path / "data"))
+    weights = tiny.save(tmp_path / "m.gguf", architecture, keys, {"weight": LARGE}).read_bytes()
+    eyes = tiny.save(tmp_path / "p.gguf", "clip", {"clip.vision.projector_type": projector}, {"weight": LARGE[:8]})
+
+    with Registry() as registry, pytest.raises(InvalidRequestError, match=f"does not know the {words}"):
+        pull(store, registry.add("me/m:v1", model=weights, projector=eyes.read_bytes()))
+
+    assert registry.sent_bytes < len(weights) / 3
+
+
+def test_listed_names_are_those_of_the_pinned_source():
+    listed = runpy.run_path(str(Path(__file__).parents[2] / "packaging" / "list_names.py"))["names"]()
+
+    assert engine_support.pinned_names() == {kind: frozenset(names) for kind, names in listed.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("architecture", "qwen3"), ("tokenizer", "t5"), ("pre-tokenizer", "tekken"), ("projector", "mlp")],
+)
+def test_engine_that_is_not_the_pinned_one_can_be_asked(kind, name):
+    assert knowing.knows(kind, name) and name in engine_support.pinned_names()[kind]
+    assert not knowing.knows(kind, "new")
+
+
+def test_own_build_is_asked_in_a_child(monkeypatch, tmp_path):
+    monkeypatch.setenv("PANNIER_DATA", str(tmp_path))  # so the engine is not an installed one
+    monkeypatch.setattr(engine_support, "pinned_names", None)
+
+    assert "architecture 'newer'" in engine_support.complaint(read_header(marked(tmp_path, "newer")), None, {})
 
 
 def test_pull_takes_a_layout_whose_own_name_the_engine_does_not_know(store, tmp_path):
