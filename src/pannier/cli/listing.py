@@ -26,7 +26,10 @@ def ps(prefix: str) -> None:
     """List the models in memory."""
     with connect() as client:
         models = _models(client, "/api/ps", prefix)
-        drafts = [model.get("plan", {}).get("draft") or "" for model in models]
+        optional = {
+            "DRAFT": [model.get("plan", {}).get("draft") or "" for model in models],
+            "NODE": [model.get("node", "") for model in models],
+        }
         rows: list[tuple[str, ...]] = [
             (
                 *_identity(model),
@@ -37,8 +40,9 @@ def ps(prefix: str) -> None:
             for model in models
         ]
         rows.insert(0, ("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"))
-        if any(drafts):
-            rows = [(*row, draft) for row, draft in zip(rows, ["DRAFT", *drafts], strict=True)]
+        for title, cells in optional.items():
+            if any(cells):
+                rows = [(*row, cell) for row, cell in zip(rows, [title, *cells], strict=True)]
         print(table(rows))
 
 
