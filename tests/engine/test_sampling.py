@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pannier.engine.generate.ranking import top, tops
-from pannier.engine.generate.sampling import Sampler
+from pannier.engine.generate.ranking import shortlists, top, tops
+from pannier.engine.generate.sampling import Sampler, draw_together
 from pannier.engine.generate.thinking import Thinking
 from pannier.engine.ipc.work import Sampling
 from pannier.errors import RunnerError
@@ -66,14 +66,39 @@ def test_rows_ranked_together_are_ranked_as_each_alone(size, count):
     assert [ids.tolist() for ids in tops(rows, count)] == [top(logits, count).tolist() for logits in rows]
 
 
-def test_only_a_sampler_that_leaves_the_logits_alone_takes_a_shortlist():
-    changing = {"repeat_penalty": 1.1}, {"logit_bias": {1: 2.0}}, {"temperature": 0}, {"top_k": 0}
-    logits = np.random.default_rng(0).standard_normal(5000, np.float32)
-    sampler = Sampler(Sampling(0, top_k=7))
+def test_draws_from_shortlists_are_those_from_whole_rows_or_else_are_left_to_them():
+    local = [{}, {"temperature": 0}, {"top_k": 7, "min_p": 0.3}, {"top_p": 0}, {"top_k": 64, "top_p": 1}]
+    local += [{"repeat_penalty": 1.3}, {"presence_penalty": 1.5, "temperature": 0}, {"logit_bias": {4999: -100}}]
+    too_deep = [{"top_k": 200}, {"top_k": 60, "presence_penalty": 50}]
+    samplers = [Sampler(Sampling(seed, **options)) for seed, options in enumerate(local + too_deep)]
+    for place in range(40):
+        rows = 2 * np.random.default_rng(place).standard_normal((len(samplers), 5000), np.float32).round(2)  # with ties
+        rows[:, -1] = 8
+        histories = [top(logits, 50).tolist() for logits in rows]
+        draws = [(sampler, history, place) for sampler, history in zip(samplers, histories, strict=True)]
+        ids, scores = shortlists(rows, 96)
 
-    assert [Sampler(Sampling(0, **options)).shortlist for options in changing] == [0] * 4
-    assert sampler.shortlist == 7
-    assert all(sampler.sample(logits, [], n, top(logits, 40)) == sampler.sample(logits, [], n) for n in range(50))
+        drawn = draw_together(draws, (ids[:, ::-1], scores[:, ::-1]))
+
+        pairs = zip(rows, draws, strict=True)
+        alone = [sampler.sample(logits, history, place) for logits, (sampler, history, _) in pairs]
+        assert drawn == [*alone[: len(local)], None, None]
+
+
+def test_sampler_that_may_raise_a_small_logit_takes_no_shortlist():
+    raising = {"repeat_penalty": 0.9}, {"frequency_penalty": -1}, {"logit_bias": {1: 2.0}}, {"top_k": 0}
+
+    assert [Sampler(Sampling(0, **options)).shortlist for options in raising] == [0] * 4
+
+
+def test_guess_from_similar_logits_is_right_far_more_often_than_an_independent_draw_could_be():
+    rng, sampler, hits = np.random.default_rng(0), Sampler(Sampling(0)), 0
+    for place in range(300):
+        logits = rng.standard_normal(40, np.float32) / 2  # no token has a chance over a sixth
+        similar = logits + rng.standard_normal(40, np.float32) / 10
+        hits += sampler.guess(similar, [], place).token == sampler.sample(logits, [], place)
+
+    assert hits > 0.75 * 300
 
 
 def test_masked_tokens_are_never_candidates():

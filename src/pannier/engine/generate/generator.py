@@ -5,14 +5,18 @@ import uuid
 
 from pannier.engine.generate.decoding import Decoding
 from pannier.engine.generate.outbox import Outbox
-from pannier.engine.generate.ranking import Ids, Logits, tops
+from pannier.engine.generate.ranking import Logits
 from pannier.engine.generate.snapshot_io import SnapshotIO
-from pannier.engine.generate.speculation import draft_lengths
+from pannier.engine.generate.speculation.draft_model import DraftModel, reader_of
+from pannier.engine.generate.speculation.speculator import Speculator
+from pannier.engine.generate.stepper import Outputs, Stepper
 from pannier.engine.ipc.pipe import Pipe
 from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Running, Stepped
 from pannier.engine.ipc.work import Output
 from pannier.engine.llama.context import Context
+from pannier.engine.llama.draft_context import DraftContext, hidden_states
 from pannier.engine.llama.encoder import Encoder
+from pannier.engine.llama.ranker import RemoteRows
 from pannier.engine.schedule import actions
 from pannier.engine.schedule.prefix_cache import PrefixCache
 from pannier.engine.schedule.request import ScheduledRequest
@@ -31,7 +35,9 @@ _NO_NEED = PoolShort(0, 0)
 class Generator:
     """Joins the pure scheduler to a context, and tells the server what comes of it."""
 
-    def __init__(self, context: Context, encoder: Encoder | None, pipe: Pipe, load: Load) -> None:
+    def __init__(
+        self, context: Context, encoder: Encoder | None, pipe: Pipe, load: Load, draft: DraftContext | None = None
+    ) -> None:
         shape = context.shape
         index = SnapshotIndex(load.snapshots, iter(lambda: uuid.uuid4().hex, ""))
         self._cache = PrefixCache(shape.pool_tokens, shape.slots, context.can_rewind, context.window, index)
@@ -41,7 +47,11 @@ class Generator:
         self._encoder = encoder
         self._pipe = pipe
         self._speculates = load.speculate
+        self._device_sampling = load.device_sampling
+        self._stepper = Stepper(context, load.device_sampling)
         self._costs = StepCosts()
+        self.draft = draft
+        self._speculator = Speculator(self._costs, DraftModel(reader_of(draft)) if draft else None)
         self._outbox = Outbox()
         self._decodings: dict[int, Decoding] = {}
         self._reported_running: list[int] = []
@@ -53,13 +63,26 @@ class Generator:
         self._scheduler.add(decoding.request)
 
     def cancel(self, request_id: int) -> None:
-        if decoding := self._decodings.pop(request_id, None):
+        if decoding := self._decodings.get(request_id):
             self._scheduler.remove(decoding.request)
+            self._forget(decoding)
 
-    def resize(self, shape: ContextShape, workspace_bytes: int) -> None:
+    def resize(self, shape: ContextShape, workspace_bytes: int, *, keep_draft: bool = True) -> None:
         self._flush()
         self._act(self._cache.take_actions())
+        if self.draft and not keep_draft:
+            self.draft.free()
+            self.draft = self._speculator.model = None
+        if shape == self._context.shape:
+            return
+        head = self.draft if self.draft and self.draft.is_head else None
+        if head:
+            head.close()
         self._context.resize(shape, workspace_bytes)
+        self._stepper = Stepper(self._context, self._device_sampling)
+        if head:
+            head.open()
+            self._speculator.model = DraftModel(reader_of(head))
         self._cache.pool_tokens, self._cache.may_grow = shape.pool_tokens, True
         self._asked = _NO_NEED
 
@@ -95,9 +118,10 @@ class Generator:
 
     def step(self) -> bool:
         """Run one batch, and say whether there was one."""
-        scheduler = self._scheduler
+        scheduler, planned_at = self._scheduler, time.perf_counter()
         drafts = self._drafts()
-        budget = self._costs.prefill_budget(any(request.is_decoding for request in scheduler.running))
+        # Batch work takes short steps too, so that an interactive request does not wait long for one to end.
+        budget = self._costs.prefill_budget(any(request.is_decoding or request.yields for request in scheduler.running))
         step = scheduler.plan(budget, drafts)
         if scheduler.waiting or not all(len(chunk.cells) == chunk.outputs for chunk in step.chunks):
             self._flush()  # this step may be a long one, or none
@@ -113,7 +137,7 @@ class Generator:
         if step.chunks[0].is_tile:
             self._run_tile(step.chunks[0])
         else:
-            self._run_text(step.chunks)
+            self._run_text(step.chunks, planned_at)
         self._worked_at = time.monotonic()
         return True
 
@@ -123,40 +147,50 @@ class Generator:
         longest = size - len(running)
         if self._context.recurrent:  # sequences of unequal length would be run one after another
             longest = min(longest, shape.rollback_tokens) if len(running) == 1 else 0
-        if not self._speculates or longest <= 0:
+        if not (self._speculates and running and longest > 0 and all(request.is_decoding for request in running)):
             return {}
-        drafters = {request: self._decodings[request.id].drafter for request in running}
-        chances = {request: drafter.chances(longest) for request, drafter in drafters.items()}
-        lengths = draft_lengths(chances, size, self._costs.decode_cost)
-        return {request: drafters[request].draft(length) for request, length in lengths.items()}
+        if self.draft and self.draft.shares_cache:  # it must not see the drafts that were wrong
+            self._act(self._cache.take_actions())
+        drafts = self._speculator.drafts([self._decodings[request.id] for request in running], size, longest)
+        return {request: draft for request, draft in zip(running, drafts, strict=True) if draft}
 
-    def _run_text(self, chunks: list[Chunk]) -> None:
+    def _run_text(self, chunks: list[Chunk], planned_at: float) -> None:
         size = sum(len(chunk.cells) for chunk in chunks)
         if self._costs.untimed and size > self._context.shape.max_outputs:
             self._pipe.send(Progress(slow=True))
         started = time.perf_counter()
-        rows = self._context.decode(chunks)
-        seconds = time.perf_counter() - started
-        if size == len(rows):
-            self._costs.record_decode(size, seconds, drafted=size > len(chunks))
+        result = self._stepper.run(chunks, self._flush if self._outbox.is_due else None)
+        ended = time.perf_counter()
+        # The first and the last token of an answer are never held. The others may be sent while the next step runs.
+        urgent = size > len(result.rows) or any(
+            len(each.request.tokens) == each.request.prompt_length for each in chunks
+        )
+        outputs = self._sample_all(chunks, result)
+        if size == len(result.rows):
+            self._costs.record_decode(size, ended - started, drafted=size > len(chunks))
+            self._speculator.stepped(len(chunks), sum(len(output.tokens) for _, output in outputs), ended - planned_at)
         else:
-            self._costs.record_prefill(size, seconds)
-        outputs, urgent = [], size > len(rows)  # the first and the last token of an answer are never held
-        ranked = self._rank(chunks, rows)
-        for chunk in chunks:
-            urgent = urgent or len(chunk.request.tokens) == chunk.request.prompt_length
+            self._costs.record_prefill(size, ended - started)
+        self._outbox.add(outputs, ended - planned_at)
+        urgent = urgent or any(output.ending for _, output in outputs)
+        if urgent or (self._outbox.is_due and not self._stepper.leaves_host_free):
+            self._flush()
+
+    def _sample_all(self, chunks: list[Chunk], result: Outputs) -> list[tuple[int, Output]]:
+        pairs = [(chunk, self._decodings[chunk.request.id]) for chunk in chunks]
+        rows, drawn, model = result.rows, result.drawn(pairs), self._speculator.model
+        states = hidden_states(self._context, len(rows)) if self.draft and self.draft.is_head and len(rows) else None
+        outputs, first = [], 0
+        for chunk, decoding in pairs:
+            own = slice(first, first := first + chunk.outputs)
             if not chunk.outputs:
                 self._scheduler.apply(chunk, [], ended=False)
-            elif output := self._sample(chunk, rows[: chunk.outputs], ranked[: chunk.outputs]):
+            elif output := self._sample(chunk, decoding, rows[own], drawn[own]):
                 outputs.append((chunk.request.id, output))
-            rows, ranked = rows[chunk.outputs :], ranked[chunk.outputs :]
-        if self._outbox.add(outputs, seconds, urgent or any(output.ending for _, output in outputs)):
-            self._pipe.send(Stepped(self._outbox.take(), self._cache.demand()))
-
-    def _rank(self, chunks: list[Chunk], rows: Logits) -> list[Ids]:
-        """The largest logits of every row, if enough rows will be sampled from them to make that cheaper."""
-        lengths = [length for each in chunks if each.outputs and (length := self._decodings[each.request.id].shortlist)]
-        return tops(rows, max(lengths)) if len(lengths) > 2 and 2 * len(lengths) > len(rows) else []
+                if model and not output.ending:
+                    tokens = [token.id for token in output.tokens]
+                    model.observe(decoding, tokens, None if states is None else states[own][: len(tokens)])
+        return outputs
 
     def _flush(self) -> None:
         """Send the tokens that were held. Anything slow, and any other word on a request, comes after this."""
@@ -168,18 +202,24 @@ class Generator:
         self._flush()
         self._pipe.send(Refused.of(request.id, error))
 
-    def _sample(self, chunk: Chunk, rows: Logits, ranked: list[Ids]) -> Output | None:
-        request = chunk.request
-        draft = chunk.cells[1:] if chunk.outputs > 1 else []
+    def _forget(self, decoding: Decoding) -> None:
+        del self._decodings[decoding.request.id]
+        if self._speculator.model:
+            self._speculator.model.forget(decoding)
+
+    def _sample(
+        self, chunk: Chunk, decoding: Decoding, rows: Logits | RemoteRows, drawn: list[int | None]
+    ) -> Output | None:
+        request, draft = chunk.request, chunk.draft
         try:
-            tokens, ending = self._decodings[request.id].sample(rows, draft, ranked)
+            tokens, ending = decoding.sample(rows, draft, drawn)
         except RunnerError as error:
             self._scheduler.apply(chunk, [], ended=False)
             self._refuse(request, error)
             return None
         self._scheduler.apply(chunk, [token.id for token in tokens], ended=ending is not None)
         if ending:
-            del self._decodings[request.id]
+            self._forget(decoding)
         return Output(tokens, ending, request.cached_tokens or 0, len(draft), max(0, len(tokens) - 1))
 
     def _run_tile(self, chunk: Chunk) -> None:

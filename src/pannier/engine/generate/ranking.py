@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
+Shortlists = tuple[Ids, Logits]  # the largest logits of each row of a batch, in any order
 
 LOWEST = np.finfo(np.float32).min
 _COLUMNS = 1024
@@ -32,6 +33,15 @@ def top(logits: Logits, count: int) -> Ids:
 def sorted_from(logits: Logits, bound: float | np.float32) -> Ids:
     ids = (logits >= bound).nonzero()[0]
     return ids[(-logits[ids]).argsort(kind="stable")]
+
+
+def shortlists(rows: Logits, count: int) -> Shortlists | None:
+    """None if some row has too few logits that are numbers."""
+    ranked = tops(rows, count)
+    if any(len(ids) < count for ids in ranked):
+        return None
+    ids = np.array(ranked)
+    return ids, np.take_along_axis(rows, ids, axis=1)
 
 
 def tops(rows: Logits, count: int) -> list[Ids]:

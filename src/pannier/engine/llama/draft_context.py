@@ -53,7 +53,7 @@ class DraftContext:
 
 
 def hidden_states(context: Context, rows: int) -> Rows:
-    """What a head takes with the token that follows each output of the latest batch."""
+    """What a head takes with the token that follows each output of the latest batch. They last until the next."""
     width = context.model.output_width
     data = ffi.buffer(lib.llama_get_embeddings_nextn(context.pointer), 4 * rows * width)
-    return np.frombuffer(data, np.float32).reshape(rows, width).copy()
+    return np.frombuffer(data, np.float32).reshape(rows, width)

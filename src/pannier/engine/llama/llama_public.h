@@ -154,6 +154,7 @@ void llama_sampler_chain_add(sampler_p, sampler_p), llama_sampler_free(sampler_p
 bool llama_set_sampler(context_p, int32_t, sampler_p);
 
 tensor_p ggml_top_k(struct ggml_context *, tensor_p, int);
+tensor_p ggml_get_rows(struct ggml_context *, tensor_p, tensor_p);
 tensor_p ggml_reshape_3d(struct ggml_context *, tensor_p, int64_t, int64_t, int64_t);
 void ggml_set_output(tensor_p), ggml_build_forward_expand(struct ggml_cgraph *, tensor_p);
 void ggml_backend_tensor_get(const struct ggml_tensor *, void *, size_t, size_t);

@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from pannier.engine.ipc.pipe import Pipe
 from pannier.engine.ipc.work import Facts, Media
 from pannier.engine.llama import loading, log
 from pannier.engine.llama.context import Context
+from pannier.engine.llama.draft_context import DraftContext
 from pannier.engine.llama.encoder import Encoder
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.engine.programs.preparing import UNKNOWN_SIZE, Preparations
@@ -37,18 +39,24 @@ class RunnerLoop:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._preparations = Preparations(pipe, partial(_die, pipe))
         self._media: dict[bytes, Media] = {}  # by digest
-        model = loading.load_model(load.files, load.placement, use_mmap=load.use_mmap, progress=self._progress)
+        with_head = load.draft is not None and load.draft.kind == "own head"
+        model = loading.load_model(
+            load.files, load.placement, use_mmap=load.use_mmap, with_head=with_head, progress=self._progress
+        )
         self._vocabulary = Vocabulary(model)
         encoder = Encoder(model, load, self._progress) if load.files.projector else None
         self._context = Context(model, load.shape, load.threads, load.files.adapters, load.workspace_bytes)
         self._inputs = Inputs(self._vocabulary, encoder)
         self._embedder = Embedder(self._context) if loading.is_pooling(model) else None
-        self._generator = Generator(self._context, encoder, pipe, load)
+        draft = DraftContext(load.draft, load.files, self._context) if load.draft else None
+        self._generator = Generator(self._context, encoder, pipe, load, draft)
         if load.rehearse and self._embedder:
             self._progress(slow=True)
             rehearse_embedding(self._embedder)
         elif load.rehearse:
             rehearse(self._context, encoder, self._progress)
+            if draft and not draft.is_head:
+                rehearse(draft.context, None, self._progress)
 
     def run(self) -> NoReturn:
         self._report_ready()
@@ -102,8 +110,8 @@ class RunnerLoop:
                 generator.snapshots.forget(snapshot_ids)
             case protocol.Lend(loan_bytes):
                 generator.snapshots.lend(loan_bytes)
-            case protocol.Resize(shape, workspace_bytes):
-                generator.resize(shape, workspace_bytes)
+            case protocol.Resize(shape, workspace_bytes, keep_draft):
+                generator.resize(shape, workspace_bytes, keep_draft=keep_draft)
                 self._report_ready()
             case protocol.KeepPool():
                 generator.keep_pool()
@@ -111,6 +119,8 @@ class RunnerLoop:
                 generator.refuse_longer(tokens, reason)
             case protocol.Threads(count):
                 (self._embedder or self._context).use_threads(count)
+                if generator.draft:
+                    generator.draft.context.use_threads(count)
             case protocol.Quit():
                 self._quit()
 
@@ -172,6 +182,8 @@ class RunnerLoop:
         trained_tokens = context.model.trained_tokens
         facts = Facts(vocabulary.size, trained_tokens, context.can_rewind, bos, eos, vocabulary.infill())
         allocated = {device_id: sum(sizes) for device_id, sizes in loading.allocated(context.pointer).items()}
+        if draft := self._generator.draft:
+            allocated = dict(draft.allocated() + Counter(allocated))
         self._pipe.send(protocol.Ready(facts, allocated))
 
 

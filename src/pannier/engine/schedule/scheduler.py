@@ -24,6 +24,10 @@ class Chunk:
     outputs: int  # logits are wanted for this many last cells; all but the first of those are drafts
 
     @property
+    def draft(self) -> list[int]:
+        return self.cells[1:] if self.outputs > 1 else []
+
+    @property
     def is_tile(self) -> bool:
         return is_media(self.cells[0])
 

@@ -6,6 +6,7 @@ _FIRST_PREFILL_TOKENS = 256
 _MIN_PREFILL_TOKENS = 64  # a smaller chunk runs other kernels, and says little about the speed of prefill
 _UNMEASURED_TOKEN_COST = 0.1  # of a whole step; low, so that larger batches get tried
 _FORGET_AFTER_STEPS = 1000  # one bad reading must not rule a size out for good
+_OWN_SHARE = 0.5  # of a change in a drafted step's time. The rest is the level's, as there may be no plain steps
 
 
 class StepCosts:
@@ -14,11 +15,19 @@ class StepCosts:
         # A step takes the level times its size's cost. The level follows the cache's depth, for all sizes at once.
         self._level_s = 1.0
         self._costs: dict[int, tuple[float, int]] = {}  # by batch size, with the step that last measured each
+        self._first_readings: dict[int, float] = {}  # a size is believed at its second: the first may be a warm-up
         self._steps = 0
 
     @property
     def untimed(self) -> bool:
         return not self._prefill_token_s
+
+    @property
+    def has_decoded(self) -> bool:
+        return bool(self._costs)
+
+    def knows(self, tokens: int) -> bool:
+        return tokens in self._costs
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= _MIN_PREFILL_TOKENS:
@@ -27,11 +36,16 @@ class StepCosts:
     def record_decode(self, tokens: int, seconds: float, drafted: bool) -> None:
         self._steps += 1
         measured = seconds / self._level_s
-        known, _ = self._costs.get(tokens, (measured, 0))
-        cost = known + (0.5 if measured < known else 0.2) * (measured - known)  # noise only ever adds time
-        if not drafted:
-            self._level_s, cost = self._level_s * cost / known, known
-        self._costs[tokens] = cost, self._steps
+        if tokens in self._costs:
+            known, _ = self._costs[tokens]
+            change = 1 + (0.5 if measured < known else 0.2) * (measured / known - 1)  # noise only ever adds time
+            own_change = change**_OWN_SHARE if drafted else 1.0
+            self._level_s *= change / own_change
+            self._costs[tokens] = known * own_change, self._steps
+        elif tokens in self._first_readings:
+            self._costs[tokens] = min(self._first_readings.pop(tokens) / self._level_s, measured), self._steps
+        else:
+            self._first_readings[tokens] = seconds
         if self._steps % 64 == 0:
             oldest = self._steps - _FORGET_AFTER_STEPS
             self._costs = {size: entry for size, entry in self._costs.items() if entry[1] > oldest}
@@ -42,15 +56,16 @@ class StepCosts:
         tokens = int((_STREAM_GAP_S if streams_waiting else _STEP_S) / self._prefill_token_s)
         return max(1, tokens // _MIN_PREFILL_TOKENS) * _MIN_PREFILL_TOKENS
 
-    def decode_cost(self, tokens: int) -> float:
-        """The relative time of a step with logits for this many tokens: measured, or judged by its neighbours."""
+    def decode_s(self, tokens: int) -> float:
+        """The time of a step with logits for this many tokens: measured, or judged hopefully by its neighbours."""
         known = self._costs
         if tokens in known:
-            return known[tokens][0]
+            return self._level_s * known[tokens][0]
         below = max((size for size in known if size < tokens), default=0)
         above = min((size for size in known if size > tokens), default=0)
-        if below and above:
-            return known[below][0] + (known[above][0] - known[below][0]) * (tokens - below) / (above - below)
         nearest = below or above
-        scale = known[nearest][0] / (1 + _UNMEASURED_TOKEN_COST * nearest) if nearest else 1.0
-        return scale * (1 + _UNMEASURED_TOKEN_COST * tokens)
+        cost = known[nearest][0] * (1 + _UNMEASURED_TOKEN_COST * tokens) / (1 + _UNMEASURED_TOKEN_COST * nearest)
+        if below and above:
+            between = known[below][0] + (known[above][0] - known[below][0]) * (tokens - below) / (above - below)
+            cost = min(cost, between)
+        return self._level_s * cost
