@@ -10,6 +10,7 @@ import msgspec
 
 from pannier import __version__, llama_build, remembering
 from pannier.planner.plan import Files
+from pannier.settings import Settings
 
 MOST_ENTRIES = 1024
 MOST_MODELS = 256
@@ -19,7 +20,8 @@ def measurements_name(files: Files) -> str:
     """Changes with the files, with the build and with Pannier."""
     stats = (Path(path).stat() for path in (files.weights, files.projector, *files.adapters) if path)
     contents = files.identity or (files, [(stat.st_size, stat.st_mtime_ns) for stat in stats])
-    return hashlib.sha256(repr((__version__, llama_build.fingerprint(), contents)).encode()).hexdigest()[:32]
+    build = llama_build.fingerprint(), Settings.from_env().kernels  # the kernels change which weights are repacked
+    return hashlib.sha256(repr((__version__, build, contents)).encode()).hexdigest()[:32]
 
 
 class MeasurementCache:
