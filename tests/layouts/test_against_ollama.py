@@ -124,3 +124,17 @@ def test_server_sees_images_with_the_encoder_inside_ollamas_file(store, tmp_path
     with Server(tmp_path, OLLAMA_MODELS=store.root) as server:
         for name in ("gemma3", "qwen3vl", "gemma4"):
             assert answer(server, name, "red") != pytest.approx(answer(server, name, "blue"), abs=0.05)
+
+
+def test_server_gives_llama4_its_image_in_the_order_that_transformers_does(store, tmp_path):
+    Image.fromarray(checkpoints.picture("llama4")).save(picture := io.BytesIO(), "PNG")
+    body = {"model": "llama4", "prompt": f"{checkpoints.BEFORE_IMAGE}[img]{checkpoints.AFTER_IMAGE}", "raw": True}
+    body |= {"images": [base64.b64encode(picture.getvalue()).decode()], "options": {"num_predict": 1}, "stream": False}
+    expected = np.array(checkpoints.recorded("llama4")["image"])
+
+    with Server(tmp_path, OLLAMA_MODELS=store.root) as server:
+        reply = server.http.post("/api/generate", json=body | {"top_logprobs": 20}).json()
+
+    tops = [top for top in reply["logprobs"][0]["top_logprobs"] if len(top["bytes"]) == 1]
+    gaps = [top["logprob"] - expected[top["bytes"][0]] for top in tops if top["bytes"][0] < len(expected)]
+    assert len(gaps) > 2 and np.ptp(gaps) < 0.05 * expected.std()
