@@ -11,6 +11,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from pannier import remembering
+from pannier.kernels import instructions
 from pannier.kernels.code import ENTRY, Code
 
 _DIGEST_BYTES = 32
@@ -23,7 +24,7 @@ class Compiler:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
-        processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        processor, features = llvm.get_host_cpu_name(), llvm.FeatureMap(instructions.features()).flatten()
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         version = digest(llvmlite.__version__, llvm.get_process_triple(), processor, features, sources)
         self.folders = [cache / version for cache in caches]

@@ -1,11 +1,11 @@
 """The instruction sets that kernels are compiled for."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,14 +56,15 @@ INSTRUCTION_SETS = (
 )
 
 
-def supported(features: Mapping[str, bool]) -> list[InstructionSet]:
-    return [each for each in INSTRUCTION_SETS if all(map(features.get, each.features))]
+@functools.cache
+def features() -> dict[str, bool]:
+    """This processor's. On ARM, LLVM reports only a few, so numpy is asked as well."""
+    simd = np.show_config("dicts")["SIMD Extensions"]
+    has_dot_products = "ASIMDDP" in (*simd.get("baseline", ()), *simd.get("found", ()))
+    return dict(llvm.get_host_cpu_features()) | ({"neon": True, "dotprod": True} if has_dot_products else {})
 
 
 @functools.cache
 def of_this_processor() -> list[InstructionSet]:
-    """The best first. None where LLVM cannot tell what the processor has, as on Apple's."""
-    try:
-        return supported(llvm.get_host_cpu_features())
-    except RuntimeError:
-        return []
+    """The best first."""
+    return [each for each in INSTRUCTION_SETS if all(map(features().get, each.features))]
