@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -79,13 +79,15 @@ class Context:
     def close(self) -> None:
         loading.free_context(self.pointer)
 
-    def resize(self, shape: ContextShape, workspace_bytes: int) -> None:
+    def resize(self, shape: ContextShape, workspace_bytes: int, while_empty: Callable[[], None] | None = None) -> None:
         """Move to a larger pool. The state of the whole context, unlike a sequence's, keeps its cells shared."""
         state = _buffer(lib.llama_state_get_size(self.pointer))
         size = lib.llama_state_get_data(self.pointer, ffi.from_buffer(state), len(state))
         self.close()
         self.workspace_bytes = workspace_bytes
         self._open(shape)
+        if while_empty:
+            while_empty()
         if not lib.llama_state_set_data(self.pointer, ffi.from_buffer(state), size):
             raise RunnerError("the cache could not be moved to a larger pool")
 
