@@ -37,10 +37,11 @@ def test_model_that_is_its_own_draft_is_nearly_always_right_and_says_the_same(ar
     assert found == plain(path)
 
 
-@pytest.mark.parametrize("kind", ["own head", "side head"])
-def test_head_says_the_same_also_across_a_larger_pool(kind, tmp_path):
-    path, side = drafted.with_head(tmp_path), drafted.with_head(tmp_path, head_only=True)
-    with Loop(path, side if kind == "side head" else None, kind) as loop:
+@pytest.mark.parametrize("layout", ["built in", "side file", "assistant"])
+def test_head_says_the_same_also_across_a_larger_pool(layout, tmp_path):
+    path, side = drafted.with_assistant(tmp_path) if layout == "assistant" else (drafted.with_head(tmp_path), None)
+    side = drafted.with_head(tmp_path, head_only=True) if layout == "side file" else side
+    with Loop(path, side, "side head" if side else "own head") as loop:
         step = loop.generator.step
 
         def step_and_grow():

@@ -39,7 +39,7 @@ def test_tag_chooses_the_files(names, tag, chosen):
 def test_draft_is_never_taken_for_the_model(draft):
     names = ["model-MTP-Q5_K_M.gguf", f"{draft}-Q4_0.gguf"]
 
-    assert choose(names, "latest") == names[:1]
+    assert choose(names, "latest") == (names if "mtp" in draft.lower() else names[:1])
     with pytest.raises(NotFoundError, match=r"its tags are Q5_K_M$"):
         choose(names, "Q4_0")
     with pytest.raises(InvalidRequestError, match="only files that go with another model"):
@@ -82,6 +82,15 @@ def test_split_gguf_comes_with_its_projector_and_texts(store, hub, tmp_path):
     assert model.projector.read_bytes() == projector.read_bytes()
     assert (model.system, model.parameters) == ("Be brief.", {"top_k": 3})
     assert len(list(store.blobs.folder.glob("sha256-*"))) == len(model.manifest.blobs)
+
+
+def test_mtp_file_comes_along_as_the_draft(store, hub, tmp_path):
+    weights, head = tiny.write("gemma3", tmp_path).read_bytes(), tiny.write("llama", tmp_path).read_bytes()
+    name = hub.add("me/m", {"m-Q4_0.gguf": weights, "mtp-m-Q8_0.gguf": head, "mtp-m-BF16.gguf": b"too large"})
+
+    model = pull(store, name)
+
+    assert (model.weights.read_bytes(), model.draft.weights.read_bytes()) == (weights, head)
 
 
 def test_pull_downloads_again_only_when_the_files_changed_there_or_here(store, hub, tmp_path):

@@ -50,6 +50,38 @@ def with_head(folder, *, head_only=False):
     return tiny.save(folder / f"with-head-{head_only}.gguf", arch, metadata, tensors)
 
 
+def with_assistant(folder):
+    """A gemma4, and the assistant that shares its KV cache. That passes the last token's embedding through."""
+    _, metadata, tensors = read(tiny.write("gemma3", folder))
+    width, head, draw = tiny.Spec.width, tiny.HEAD, tiny.Draw(1)
+    keys = {key.removeprefix("gemma3."): metadata.pop(key) for key in list(metadata) if key.startswith("gemma3.")}
+    keys |= {"attention.key_length_swa": head, "attention.value_length_swa": head, "embedding_length_per_layer_input": 0}
+    tensors = {name: data / 10 if ".post_" in name else data for name, data in tensors.items()}
+    tensors["rope_freqs.weight"] = np.ones(head // 2, np.float32)
+    pattern = "attention.sliding_window_pattern"
+
+    def save(arch, own_keys, own_tensors):
+        keyed = {f"{arch}.{key}": value for key, value in (keys | own_keys).items()}
+        return tiny.save(folder / f"{arch}.gguf", arch, metadata | keyed, own_tensors)
+
+    # Twice as wide: the second half carries the hidden state.
+    wide = {"token_embd.weight": np.pad(tensors["output.weight"], ((0, 0), (0, width)))}
+    wide |= {"output_norm.weight": np.ones(2 * width, np.float32), "rope_freqs.weight": tensors["rope_freqs.weight"]}
+    wide["nextn.pre_projection.weight"] = np.eye(2 * width, dtype=np.float32)
+    wide["nextn.post_projection.weight"] = np.eye(width, 2 * width, dtype=np.float32)
+    for layer in "blk.0", "blk.1":
+        shapes = {"attn_q": (width, 2 * width), "attn_output": (2 * width, width), "ffn_down": (2 * width, 64)}
+        shapes |= dict.fromkeys(["ffn_gate", "ffn_up"], (64, 2 * width))
+        wide |= {f"{layer}.{name}.weight": draw.matrix(*shape) for name, shape in shapes.items()}
+        norms = "attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"
+        wide |= {f"{layer}.{name}.weight": np.full(2 * width, 0.05, np.float32) for name in norms}
+        wide[f"{layer}.attn_q_norm.weight"] = np.ones(head, np.float32)
+        wide[f"{layer}.layer_output_scale.weight"] = np.ones(1, np.float32)
+    sizes = {"embedding_length": 2 * width, "embedding_length_out": width, "feed_forward_length": 64}
+    assistant = {**sizes, "block_count": 2, "nextn_predict_layers": 2, pattern: [True, False]}
+    return save("gemma4", {pattern: [True, False] * 2}, tensors), save("gemma4-assistant", assistant, wide)
+
+
 def _damped(tensors):
     outputs = "attn_output.weight", "ffn_down.weight", "ssm_out.weight"
     return {name: data * 0.1 if name.endswith(outputs) else data for name, data in tensors.items()}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pannier.errors import PannierError
 from pannier.planner.plan import MIB, DraftSource, Files
-from pannier.store.header import Header, read_range
+from pannier.store.header import Header, read_header, read_range
 from pannier.store.model import StoredModel
 
 ASSISTANTS = ("gemma4-assistant",)  # architectures that are nothing but a head
@@ -38,16 +38,17 @@ def attached(model: StoredModel, others: Callable[[], Iterable[StoredModel]], ru
             return replace(files, draft=_declared(model, draft, runnable))
         except PannierError as error:
             notes.append(f"The model's DRAFT is not used: {error}.")
-    source = DraftSource("its MTP head", "own head") if has_head(header) else None
+    if any(name.startswith("mtp.") for name, *_ in header.tensors):  # Ollama's layout: the adapted copy tells
+        header = read_header(files.weights)
+    source = DraftSource("its MTP head", "own head") if _has_head(header) else None
     with suppress(PannierError):
         if not source and _bytes(model) >= SMALLEST_TARGET_BYTES:
             source = next(_found(model, others(), runnable), None)
     return replace(files, draft=source, notes=tuple(notes))
 
 
-def has_head(header: Header) -> bool:
-    """In llama.cpp's layout, or in Ollama's."""
-    return any(name.endswith(".nextn.eh_proj.weight") or name == "mtp.fc.weight" for name, *_ in header.tensors)
+def _has_head(header: Header) -> bool:
+    return any(name.endswith(".nextn.eh_proj.weight") for name, *_ in header.tensors)
 
 
 def _declared(model: StoredModel, draft: StoredModel, runnable: Runnable) -> DraftSource:
@@ -57,7 +58,7 @@ def _declared(model: StoredModel, draft: StoredModel, runnable: Runnable) -> Dra
     if not _same_vocabulary(model, draft):
         raise PannierError("its vocabulary is not the model's")
     has_layers = any(name.startswith("blk.0.") for name, *_ in header.tensors)
-    if header.architecture in ASSISTANTS or (has_head(header) and not has_layers):
+    if header.architecture in ASSISTANTS or (_has_head(header) and not has_layers):
         return DraftSource("its MTP file", "side head", runnable(draft))
     return DraftSource("its DRAFT model", "model", runnable(draft))
 

@@ -24,6 +24,11 @@ def is_side_file(name: str) -> bool:
     return bool(_DRAFT.search(name) or _IMPORTANCE_MATRIX.search(name))
 
 
+def is_head(name: str) -> bool:
+    """Whether a GGUF is a model's MTP head, in a file of its own."""
+    return name.lower().endswith(".gguf") and any(found[2].lower() == "mtp" for found in _DRAFT.finditer(name))
+
+
 def is_checkpoint(names: Iterable[str]) -> bool:
     return any(name.endswith(".safetensors") for name in names)
 

@@ -14,7 +14,7 @@ from pannier.store.layouts.rewrite import ENCODER_PREFIXES, Rewrite
 
 log = logging.getLogger(__name__)
 
-REVISION = 1  # raise it when a rule's output changes, so that older copies are made again
+REVISION = 2  # raise it when a rule's output changes, so that older copies are made again
 
 Sign = Callable[[Header], bool]
 Makers = Mapping[str, Callable[[Header], Rewrite]]  # by part: "weights" or "projector"

@@ -1,7 +1,7 @@
 """How each layout's language model differs from what upstream llama.cpp reads."""
 
 from pannier.store.header import Header
-from pannier.store.layouts import tokens
+from pannier.store.layouts import heads, tokens
 from pannier.store.layouts.rewrite import Rewrite, first_rows
 
 
@@ -64,7 +64,9 @@ def gemma4(source: Header) -> Rewrite:
 
 
 def qwen35(source: Header) -> Rewrite:
-    rewrite = _delta_net(Rewrite.of_text(source))
+    rewrite = Rewrite.of_text(source)
+    heads.move_qwen35_head(rewrite)
+    _delta_net(rewrite)
     _set_rope_sections(rewrite, source.of_architecture("rope.dimension_sections", [11, 11, 10]))
     return rewrite
 
@@ -179,7 +181,10 @@ def _default_gemma3_keys(rewrite: Rewrite) -> None:
 def _delta_net(rewrite: Rewrite) -> Rewrite:
     if isinstance(counts := rewrite.source.of_architecture("attention.head_count_kv"), list):
         rewrite.set({"attention.head_count_kv": max(counts)})
-        rewrite.default({"attention.recurrent_layers": [count == 0 for count in counts]})
+        layers = [count == 0 for count in counts]
+        if f"blk.{len(layers)}.nextn.eh_proj.weight" in rewrite.tensors:
+            layers.append(False)
+        rewrite.default({"attention.recurrent_layers": layers})
     rewrite.rename({r"\.ssm_dt$": ".ssm_dt.bias"})
     rewrite.tensors = {name: piece for name, piece in rewrite.tensors.items() if not name.startswith("mtp.")}
     return rewrite

@@ -6,24 +6,27 @@ from contextlib import suppress
 
 from pannier.errors import InvalidRequestError, NotFoundError
 from pannier.store.create.quantizing import quantization_named
-from pannier.store.create.sources import checkpoint_files, is_side_file, parts_of
+from pannier.store.create.sources import checkpoint_files, is_head, is_side_file, parts_of
 from pannier.store.names import DEFAULT_TAG
 
 TEXT_FILES = ("template", "system", "params")  # with which a repository can set those layers
 
 _MODEL_ORDER = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")
+_HEAD_ORDER = ("Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16")  # a draft has to be quick, and need not be exact
 _QUANTIZATION = re.compile(r"(?<![A-Z0-9])([IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|[A-Z]+FP4)(?![A-Z0-9])")
 
 
 def choose(names: Sequence[str], tag: str) -> list[str]:
-    """A GGUF (all its parts, and a projector) if one fits the tag; otherwise a safetensors checkpoint."""
+    """A GGUF (all its parts, a projector and an MTP head) if one fits the tag; otherwise a safetensors checkpoint."""
     ggufs = sorted({parts_of(name)[0] for name in names if name.lower().endswith(".gguf")})
     projectors = [name for name in ggufs if is_projector(name)]
     models = [name for name in ggufs if name not in projectors and not is_side_file(name)]
     fitting = _preferred(models, _MODEL_ORDER) if tag.lower() == DEFAULT_TAG else _tagged(models, tag)
     if fitting:
-        return [*parts_of(fitting[0]), *_preferred(projectors, _PROJECTOR_ORDER)[:1]]
+        heads = [name for name in ggufs if is_head(name) and parts_of(name) == [name] and name not in projectors]
+        head = _preferred(heads, _HEAD_ORDER)[:1]
+        return [*parts_of(fitting[0]), *_preferred(projectors, _PROJECTOR_ORDER)[:1], *head]
     if checkpoint := checkpoint_files(names):
         return checkpoint
     if models:

@@ -13,7 +13,7 @@ from pannier.errors import InvalidRequestError, NotFoundError
 from pannier.store import disk
 from pannier.store.create.creating import Creation, finish
 from pannier.store.create.layers import File, LayerMaker
-from pannier.store.create.sources import is_checkpoint
+from pannier.store.create.sources import is_checkpoint, is_head
 from pannier.store.model import DamagedError
 from pannier.store.names import Name
 from pannier.store.progress import Progress, Report, tell
@@ -39,7 +39,9 @@ def pull(store: Store, name: Name, policy: Policy, report: Report) -> None:
             texts = _texts(remotes)
             files = _download(store, weights, folder, report)
             with store.blobs.scratch() as scratch:
-                layers = LayerMaker(store.blobs, scratch, report, import_as=None).layers(files, quantization)
+                maker = LayerMaker(store.blobs, scratch, report, import_as=None)
+                heads = [files.pop(file) for file in list(files) if is_head(file)]
+                layers = [*maker.layers(files, quantization), *(maker.layer(head, "draft", None) for head in heads)]
             finish(store, name, layers, texts, report, source=source)
 
 
@@ -51,7 +53,7 @@ def _require_usable(store: Store, name: Name, remotes: Mapping[str, Remote]) -> 
         with store.blobs.scratch() as scratch:
             importers.check(previews.hollow_checkpoint(remotes, scratch / "checkpoint"))
     elif not all(remote.digest and store.blobs.size(remote.digest) for remote in remotes.values()):
-        weights = [remote for file, remote in remotes.items() if not is_projector(file)]
+        weights = [remote for file, remote in remotes.items() if not (is_projector(file) or is_head(file))]
         previews.require_runnable(str(name), weights, [remotes[file] for file in remotes if is_projector(file)])
 
 

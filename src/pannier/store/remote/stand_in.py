@@ -9,7 +9,7 @@ from pannier.errors import InvalidRequestError
 from pannier.planner.plan import Files
 from pannier.settings import Settings
 from pannier.store import merging, shards
-from pannier.store.create.sources import is_checkpoint
+from pannier.store.create.sources import is_checkpoint, is_head
 from pannier.store.header import Header, parse_header, read_header, read_range
 from pannier.store.layouts import rules, writing
 from pannier.store.names import Name
@@ -51,7 +51,7 @@ def _from_hub(name: Name, policy: Policy, folder: Path) -> Files:
         remotes = hub.files()
         if is_checkpoint(remotes):
             return _from_checkpoint(remotes, import_type(name.tag), folder)
-        ggufs = {file: remote for file, remote in remotes.items() if file not in TEXT_FILES}
+        ggufs = {file: remote for file, remote in remotes.items() if file not in TEXT_FILES and not is_head(file)}
         projectors = [ggufs.pop(file) for file in list(ggufs) if is_projector(file)]
         return Files(_hollow(list(ggufs.values()), folder), _hollow(projectors, folder) if projectors else None)
 
