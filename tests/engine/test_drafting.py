@@ -20,6 +20,7 @@ def paced(milliseconds):
 
 
 def chances(ngrams, limit):
+    ngrams.search()
     return list(accumulate((chance for _, chance in ngrams.guesses([], limit)), mul))
 
 
@@ -31,6 +32,7 @@ def test_guess_continues_the_longest_match_rather_than_the_latest():
     ngrams = NGrams([1, 2, 3, 4, 50, 51, 9, 3, 4, 60], first_rates())
     for token in 1, 2, 3, 4:
         ngrams.accept(token)
+    ngrams.search()
 
     assert [token for token, _ in ngrams.guesses([], 2)] == [50, 51]
     assert [token for token, _ in ngrams.guesses([50], 2)] == [51]

@@ -72,7 +72,8 @@ def test_draws_from_shortlists_are_those_from_whole_rows_or_else_are_left_to_the
     too_deep = [{"top_k": 200}, {"top_k": 60, "presence_penalty": 50}]
     samplers = [Sampler(Sampling(seed, **options)) for seed, options in enumerate(local + too_deep)]
     for place in range(40):
-        rows = 2 * np.random.default_rng(place).standard_normal((len(samplers), 5000), np.float32).round(2)  # with ties
+        rows = 2 * np.random.default_rng(place).standard_normal((len(samplers), 5000), np.float32)
+        rows = rows.round(2) if place % 2 else rows  # with ties
         rows[:, -1] = 8
         histories = [top(logits, 50).tolist() for logits in rows]
         draws = [(sampler, history, place) for sampler, history in zip(samplers, histories, strict=True)]

@@ -98,9 +98,10 @@ def test_answers_that_outgrow_the_draft_or_shift_go_on_being_drafted(tmp_path, m
     assert texts[0] == texts[1] == texts[2]
 
 
-def test_draft_is_given_up_in_the_middle_of_an_answer(tmp_path):
-    path = tiny.write("llama", tmp_path)
-    with Loop(path, path) as loop:
+@pytest.mark.parametrize("kind", ["model", "side head"])
+def test_draft_is_given_up_in_the_middle_of_an_answer(kind, tmp_path):
+    path, draft = [tiny.write("llama", tmp_path)] * 2 if kind == "model" else drafted.with_assistant(tmp_path)
+    with Loop(path, draft, kind) as loop:
         loop.ask("Once upon a time", sampling=GREEDY)
         while not loop.total("accepted_tokens"):
             loop.generator.step()
@@ -108,6 +109,16 @@ def test_draft_is_given_up_in_the_middle_of_an_answer(tmp_path):
         passes, found = loop.passes, loop.finish()
 
     assert (loop.passes, found[0]) == (passes, plain(path)[0])
+
+
+def test_assistant_drafts_for_answers_that_fill_the_pool_and_pause_each_other(tmp_path):
+    path, assistant = drafted.with_assistant(tmp_path)
+    with Loop(path, assistant, "side head", shape=replace(SHAPE, pool_tokens=256)) as loop:
+        loop.generator.keep_pool()
+        loop.ask("One", 180, context=256)
+        loop.ask("Two", 180, context=256)
+
+        assert [len(text) for text in loop.finish()] == [180, 180] and loop.passes
 
 
 @pytest.mark.parametrize("with_model", [False, True])

@@ -132,6 +132,7 @@ class Supervisor:
                 around.snapshots.largest_bytes,
                 plan.workspace_bytes,
                 plan.draft,
+                around.settings.device_sampling,
             )
         )
         await asyncio.shield(self._loaded)

@@ -29,6 +29,7 @@ from pannier.planner.plan import ContextShape
 _ASK_AGAIN_S = 5.0
 _SAVE_AFTER_S = 2.0
 _HEARTBEAT_S = 0.25
+_FEW_ANSWERS = 4  # for more, a card is not kept waiting for n-grams: a new match is used a token later
 _NO_NEED = PoolShort(0, 0)
 
 
@@ -78,10 +79,9 @@ class Generator:
         head = self.draft if self.draft and self.draft.is_head else None
         if head:
             head.close()
-        self._context.resize(shape, workspace_bytes)
+        self._context.resize(shape, workspace_bytes, head.open if head else None)
         self._stepper = Stepper(self._context, self._device_sampling)
         if head:
-            head.open()
             self._speculator.model = DraftModel(reader_of(head))
         self._cache.pool_tokens, self._cache.may_grow = shape.pool_tokens, True
         self._asked = _NO_NEED
@@ -149,8 +149,12 @@ class Generator:
             longest = min(longest, shape.rollback_tokens) if len(running) == 1 else 0
         if not (self._speculates and running and longest > 0 and all(request.is_decoding for request in running)):
             return {}
-        if self.draft and self.draft.shares_cache:  # it must not see the drafts that were wrong
+        if self.draft and self.draft.shares_cache:  # it asks for free cells, and must not see drafts that were wrong
+            if not self._cache.make_room(len(running)):
+                return {}
             self._act(self._cache.take_actions())
+        if len(running) <= _FEW_ANSWERS or not self._stepper.leaves_host_free:
+            self._search_ngrams()
         drafts = self._speculator.drafts([self._decodings[request.id] for request in running], size, longest)
         return {request: draft for request, draft in zip(running, drafts, strict=True) if draft}
 
@@ -159,7 +163,7 @@ class Generator:
         if self._costs.untimed and size > self._context.shape.max_outputs:
             self._pipe.send(Progress(slow=True))
         started = time.perf_counter()
-        result = self._stepper.run(chunks, self._flush if self._outbox.is_due else None)
+        result = self._stepper.run(chunks, self._catch_up)
         ended = time.perf_counter()
         # The first and the last token of an answer are never held. The others may be sent while the next step runs.
         urgent = size > len(result.rows) or any(
@@ -175,6 +179,16 @@ class Generator:
         urgent = urgent or any(output.ending for _, output in outputs)
         if urgent or (self._outbox.is_due and not self._stepper.leaves_host_free):
             self._flush()
+
+    def _catch_up(self) -> None:
+        """The work that can wait until a device is busy with the next step."""
+        if self._outbox.is_due:
+            self._flush()
+        self._search_ngrams()
+
+    def _search_ngrams(self) -> None:
+        for request in self._scheduler.running:
+            self._decodings[request.id].ngrams.search()
 
     def _sample_all(self, chunks: list[Chunk], result: Outputs) -> list[tuple[int, Output]]:
         pairs = [(chunk, self._decodings[chunk.request.id]) for chunk in chunks]

@@ -44,6 +44,14 @@ def shortlists(rows: Logits, count: int) -> Shortlists | None:
     return ids, np.take_along_axis(rows, ids, axis=1)
 
 
+def ranked_order(lists: Shortlists) -> Ids:
+    """What sorts each row as `top` does: the largest first, and of equals the lowest id."""
+    ids, scores = lists
+    ascending = np.sort(scores)
+    has_ties = (ascending[:, 1:] == ascending[:, :-1]).any()
+    return np.lexsort((ids, -scores)) if has_ties else (-scores).argsort()  # the second is several times quicker
+
+
 def tops(rows: Logits, count: int) -> list[Ids]:
     """`top` of every row, in one pass over them: only the few columns that reach the bound are read again."""
     size = rows.shape[1]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pannier.engine.generate.ranking import LOWEST, Ids, Logits, Shortlists, sorted_from, top
+from pannier.engine.generate.ranking import LOWEST, Ids, Logits, Shortlists, ranked_order, sorted_from, top
 from pannier.engine.ipc.work import Sampling
 from pannier.errors import RunnerError
 
@@ -147,7 +147,7 @@ def draw_together(draws: Sequence[Draw], shortlists: Shortlists) -> list[int | N
             sampler.adjust_shortlist(ids[row], scores[row], history)
     top_k, top_p, min_p, temperature = np.array([sampler.filters for sampler, _, _ in draws]).T[:, :, None]
     rows, counts = np.arange(len(draws)), np.minimum(top_k[:, 0].astype(np.intp), ids.shape[1])
-    order = rows[:, None], np.lexsort((ids, -scores))[:, : counts.max()]
+    order = rows[:, None], ranked_order(shortlists)[:, : counts.max()]
     ids, scores = ids[order], scores[order]
     sure = (scores[rows, counts - 1] > floors) & np.isfinite(scores[:, 0])
     within = np.arange(ids.shape[1]) < top_k

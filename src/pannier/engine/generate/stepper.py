@@ -53,8 +53,8 @@ class Stepper:
         on_cards = sum(count for device_id, count in model.placement.layers if not worker_of(device_id))
         self.leaves_host_free = on_cards >= model.layer_count and not model.placement.host_experts
 
-    def run(self, chunks: list[Chunk], meanwhile: Callable[[], None] | None = None) -> Outputs:
+    def run(self, chunks: list[Chunk], meanwhile: Callable[[], None]) -> Outputs:
         self._context.process([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
-        if meanwhile:
+        if self.leaves_host_free:
             meanwhile()
         return Outputs(*self._ranker.outputs()) if self._ranker else Outputs(self._context.output_rows(), None)

@@ -28,6 +28,7 @@ class DraftContext:
         self.open()
 
     def open(self) -> None:
+        """The target's KV cache has to be empty: a head that shares it clears it."""
         target = self._target
         head_of = target.pointer if self.is_head else None
         self.context = Context(self.model, self.plan.shape, target.threads, (), target.workspace_bytes, head_of)

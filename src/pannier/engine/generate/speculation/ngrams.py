@@ -27,9 +27,11 @@ class NGrams:
         self._rates = usual_rates[:]
         self._source = 0  # where the guess starts
         self._matched = 0
+        self._searched = True
         self._written = 0  # a match counts only within the answer: every turn opens with the same tokens
 
     def accept(self, token: int) -> None:
+        self.search()
         hit = False
         if self._matched:
             hit = self._text[self._source] == chr(token)
@@ -39,6 +41,13 @@ class NGrams:
         self._text += chr(token)
         self._written += 1
         self._source, self._matched = (self._source + 1, self._matched + 1) if hit else (0, 0)
+        self._searched = False
+
+    def search(self) -> None:
+        """Look for a longer match of the last tokens. Until then, guesses only go on with the match before."""
+        if self._searched:
+            return
+        self._searched = True
         for length in _MATCH_LENGTHS:
             if self._matched < length <= self._written:
                 start = self._text.rfind(self._text[-length:], -_SEARCHED_TOKENS, -1)
