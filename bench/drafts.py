@@ -22,7 +22,10 @@ _PERSON = {
     "required": list(FIELDS),
     "additionalProperties": False,
 }
-SCHEMA = _PERSON | {"properties": {"people": {"type": "array", "items": _PERSON, "minItems": 4}}, "required": ["people"]}
+SCHEMA = _PERSON | {
+    "properties": {"people": {"type": "array", "items": _PERSON, "minItems": 4}},
+    "required": ["people"],
+}
 
 
 class Prompts(Texts):
@@ -101,7 +104,9 @@ def main():
         [loaded] = servers[0].server.http.get("/api/ps").json()["models"]
         assert loaded["plan"]["draft"], servers[0].server.log()
         for workload in map(WORKLOADS.get, options.only or WORKLOADS):
-            rounds = table.measure(workload, servers, lambda label: Prompts(options.seed + label, options.tokens), options.rounds)
+            rounds = table.measure(
+                workload, servers, lambda label: Prompts(options.seed + label, options.tokens), options.rounds
+            )
             rows |= table.rows(workload, rounds)
         counters = servers[0].server.http.get("/metrics").text.splitlines()
     print(table.markdown(rows))

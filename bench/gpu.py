@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pynvml
 
-from bench import synthetic
+from bench import gpu_answers, synthetic
 from pannier.planner.plan import MIB
 from tests.support import tiny
 from tests.support.server import Server
 from tests.support.streams import Stream, generate, loaded
 
-BUFFERS = "weights", "cache", "compute", "projector"
+BUFFERS = "weights", "cache", "compute", "projector", "draft"
 
 
 def memory():
@@ -135,13 +135,14 @@ def killed_in_mid_answer(server):
 
 CHECKS = (
     *(server_makes_no_context, driver_share, squeezed_before_a_load, squeezed_in_mid_answer),
-    *(killed_in_mid_answer, squeezed_after_a_remembered_load),
+    *(killed_in_mid_answer, squeezed_after_a_remembered_load, *gpu_answers.CHECKS),
 )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=", ".join(check.__name__ for check in CHECKS))
+    parser.add_argument("--trained", type=Path, help="a GGUF of SmolLM2-1.7B-Instruct; by default it is downloaded")
     parser.add_argument("--hog", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.hog:
@@ -149,17 +150,20 @@ def main():
     pynvml.nvmlInit()
     idle_used, failures = memory().used, 0
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
-        server.idle_used = idle_used
-        server.add("large", synthetic.write("8b", Path(folder)))
+        server.idle_used, server.trained = idle_used, options.trained
+        checks = [check for check in CHECKS if not options.only or check.__name__ in options.only]
+        if set(checks) - set(gpu_answers.CHECKS):
+            server.add("large", synthetic.write("8b", Path(folder)))
         for arch in tiny.ARCHITECTURES:
             server.model(f"tiny-{arch}")
-        for check in (check for check in CHECKS if not options.only or check.__name__ in options.only):
+        for check in checks:
             try:
                 print(f"{check.__name__}: {check(server)}", flush=True)
             except Exception:
                 failures += 1
                 traceback.print_exc()
-            server.http.post("/api/generate", json={"model": "large", "keep_alive": 0})
+            for name in loaded(server):
+                server.http.post("/api/generate", json={"model": name, "keep_alive": 0})
         print(*(line for line in server.log().splitlines() if " /api/" not in line), sep="\n", file=sys.stderr)
     return failures
 

@@ -89,7 +89,9 @@ def worker_with_the_card(given):
 def embedding(given):
     arch, metadata, tensors = drafted.read(tiny.write("llama", given.folder))
     passages = [PROMPT[:length] for length in range(5, 130, 3)]
-    with serving(tiny.save(given.folder / "embedder.gguf", arch, metadata | {"llama.pooling_type": 1}, tensors)) as server:
+    with serving(
+        tiny.save(given.folder / "embedder.gguf", arch, metadata | {"llama.pooling_type": 1}, tensors)
+    ) as server:
 
         def embed(**options):
             reply = server.http.post("/api/embed", json={"model": "m", "input": passages, "options": options})
@@ -108,7 +110,12 @@ def device_sampling(given):
     choices = {}, GREEDY, {"presence_penalty": 1.5}, {"top_k": 500}
     for switch in "on", "off":
         with serving(path, PANNIER_DEVICE_SAMPLING=switch, PANNIER_SPECULATION="off") as server:
-            texts.append([generate(server, "m", f"{n}", 60, each | {"seed": 1}).json()["response"] for n, each in enumerate(choices)])
+            texts.append(
+                [
+                    generate(server, "m", f"{n}", 60, each | {"seed": 1}).json()["response"]
+                    for n, each in enumerate(choices)
+                ]
+            )
             streams = [Stream(server, "m", f"Stream {n}", 60, choices[n % 4]) for n in range(16)]
             assert [stream.last().get("eval_count") for stream in streams] == [60] * 16
             plan(server)
@@ -119,7 +126,10 @@ def device_sampling(given):
 def drafts_on_the_card(given):
     """Rounding depends on the batch, so texts may part at a near tie, but not at once."""
     large = tiny.write("llama", given.folder, layers=48)
-    pairs = {"model": (large, tiny.write("llama", given.folder, layers=1)), "head": (drafted.with_head(given.folder), None)}
+    pairs = {
+        "model": (large, tiny.write("llama", given.folder, layers=1)),
+        "head": (drafted.with_head(given.folder), None),
+    }
     found = []
     for kind, (path, draft) in (pairs | {"assistant": drafted.with_assistant(given.folder)}).items():
         with serving(path, PANNIER_SPECULATION="off") as server:
@@ -128,7 +138,9 @@ def drafts_on_the_card(given):
             reply = generate(server, "m", "Once", 200, GREEDY).raise_for_status().json()
             assert plan(server)["devices"][0]["draft"] and "The runner of" not in server.log(), server.log()
         assert (same := common_length(plain, reply["response"])) >= 5, (plain, reply["response"])
-        found.append(f"{kind} {same} ({reply.get('draft_accepted_count', 0)} of {reply.get('draft_count', 0)} drafts kept)")
+        found.append(
+            f"{kind} {same} ({reply.get('draft_accepted_count', 0)} of {reply.get('draft_count', 0)} drafts kept)"
+        )
     return "tokens of 200 before a text parts from the plain one: " + ", ".join(found)
 
 

@@ -20,8 +20,9 @@ class Worker:
     With `really`, it still reports `memory`, but allocations beyond `really` fail.
     """
 
-    def __init__(self, memory, *, really=None, port=0):
+    def __init__(self, memory, *, really=None, port=0, cards=""):
         self._memory, self._really, self._port = _bytes(memory), really, port
+        self._env = {"PANNIER_THREADS": "1", "CUDA_VISIBLE_DEVICES": cards}
 
     def __enter__(self):
         options = ["--listen", f"127.0.0.1:{self._port}", "--memory", str(self._memory)]
@@ -32,7 +33,7 @@ class Worker:
             stderr=self._log,
             text=True,
             # A fixed threshold makes glibc give large blocks back at once, so a limit bites where it is set.
-            env={**os.environ, "PANNIER_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "131072"},
+            env={**os.environ, **self._env, "MALLOC_MMAP_THRESHOLD_": "131072"},
         )
         line = next((line for line in self.process.stdout if line.startswith("Offering")), None)
         assert line, f"the worker did not start:\n{self.log()}"
