@@ -137,7 +137,8 @@ def drafts_on_the_card(given):
         with serving(path, draft=draft) as server:
             reply = generate(server, "m", "Once", 200, GREEDY).raise_for_status().json()
             assert plan(server)["devices"][0]["draft"] and "The runner of" not in server.log(), server.log()
-        assert (same := common_length(plain, reply["response"])) >= 5, (plain, reply["response"])
+        same = common_length(plain, reply["response"])
+        assert same >= 5, (plain, reply["response"])
         found.append(
             f"{kind} {same} ({reply.get('draft_accepted_count', 0)} of {reply.get('draft_count', 0)} drafts kept)"
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pytest
+from msgspec.structs import replace
 
 from pannier.errors import RunnerError
 from pannier.fleet.policy import room
@@ -21,6 +22,10 @@ OPTIONS = LoadOptions(pool_tokens=8192)
 @dataclass
 class Drafted(MadeUp):
     draft_bytes: int = 500 * MIB
+
+    @property
+    def traits(self):
+        return replace(super().traits, recurrent=self.state > 0)
 
     def measure_draft(self, draft, placement, shape):
         if not self.draft_bytes:
@@ -49,6 +54,14 @@ def test_draft_that_does_not_load_is_left_out_with_the_reason():
     assert plan.fits and not plan.draft and "cannot load it" in plan.reasons[-1]
 
 
+@pytest.mark.parametrize(("gib", "rollback_tokens"), [(64, 3), (8, 0)])
+def test_recurrent_model_gets_a_draft_only_with_the_memory_to_roll_back(gib, rollback_tokens):
+    plain, plan = planned([host(gib)], Drafted(state=4 * MIB, trained=8192), "own head")
+
+    assert (plain.shape.rollback_tokens, plan.shape.rollback_tokens) == (0, rollback_tokens)
+    assert bool(plan.draft) == bool(rollback_tokens) != ("recurrent" in plan.reasons[-1])
+
+
 def test_pool_grows_beside_the_draft_or_else_in_its_place():
     _, plan = planned([card("a", 8), host()])
 
@@ -62,7 +75,7 @@ def test_another_model_takes_a_draft_before_it_evicts(free_gib, given_up, victim
     model, (_, old) = Drafted(), planned([card("a", 8), host()])
     planner = room.Planner(lambda *asked: search.plan(model, *asked), None, lambda *_: 8192, lambda: False)
     question = room.Question("new", "new", OPTIONS, Backoff(), (room.Tenant("old", old, False, False),), {}, 0, 0, None)
-    probed = room.replace(card("a", 8), free_bytes=int(free_gib * GIB))
+    probed = replace(card("a", 8), free_bytes=int(free_gib * GIB))
 
     found = room.find(question, [probed, host()], planner)
 

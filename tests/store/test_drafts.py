@@ -7,8 +7,8 @@ import pytest
 
 from pannier.store import drafts
 from pannier.store.layouts.heads import _NAMES
-from tests.support import drafted, tiny
 from tests.layouts.models import stored
+from tests.support import drafted, tiny
 
 
 def source_of(store, model):
@@ -47,7 +47,9 @@ def test_draft_that_cannot_be_driven_is_named_and_the_own_head_is_used(store, tm
 def test_head_in_ollamas_layout_becomes_a_last_layer_if_it_is_whole(missing, store, tmp_path):
     arch, metadata, wanted = drafted.read(drafted.with_head(tmp_path))
     old_names = {f"blk.4.nextn.{new}.weight": f"mtp.{old}.weight" for old, new in _NAMES.items()}
-    tensors = {old_names.get(name) or re.sub(r"^blk\.4\.", "mtp.layers.0.", name): data for name, data in wanted.items()}
+    tensors = {
+        old_names.get(name) or re.sub(r"^blk\.4\.", "mtp.layers.0.", name): data for name, data in wanted.items()
+    }
     tensors = {name: data - bool(re.match(r"mtp.*norm", name)) for name, data in tensors.items() if name != missing}
     metadata |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": None}
     metadata["qwen35.attention.head_count_kv"] = [0, 1, 0, 1]

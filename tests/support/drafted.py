@@ -55,7 +55,11 @@ def with_assistant(folder):
     _, metadata, tensors = read(tiny.write("gemma3", folder))
     width, head, draw = tiny.Spec.width, tiny.HEAD, tiny.Draw(1)
     keys = {key.removeprefix("gemma3."): metadata.pop(key) for key in list(metadata) if key.startswith("gemma3.")}
-    keys |= {"attention.key_length_swa": head, "attention.value_length_swa": head, "embedding_length_per_layer_input": 0}
+    keys |= {
+        "attention.key_length_swa": head,
+        "attention.value_length_swa": head,
+        "embedding_length_per_layer_input": 0,
+    }
     tensors = {name: data / 10 if ".post_" in name else data for name, data in tensors.items()}
     tensors["rope_freqs.weight"] = np.ones(head // 2, np.float32)
     pattern = "attention.sliding_window_pattern"

@@ -74,7 +74,7 @@ class MeasuredCosts:
         def ask(usage: AskUsage) -> AskDraft:
             names = dict(zip(dict(placement.layers), dict(usage.placement.layers), strict=True))
             layers = tuple((names[device_id], count) for device_id, count in draft.placement.layers)
-            played = replace(draft, placement=replace(usage.placement, layers=layers))
+            played = replace(draft, placement=Placement(layers))
             return AskDraft(usage.placement, shape, played, source.files.identity if source.files else "")
 
         return {key: sum(astuple(each)) for key, each in self._usage(placement, shape, ask).items()}

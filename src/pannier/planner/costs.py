@@ -54,6 +54,7 @@ class Traits(Struct, frozen=True):
     pooling: bool = False  # it embeds or scores passages
     causal: bool = True  # its input can be prefilled in chunks
     projector: Projector | None = None
+    recurrent: bool = False  # it can verify drafts only as far as it can roll back
 
 
 class Costs(Protocol):

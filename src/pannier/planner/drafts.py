@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from pannier.errors import RunnerError
+from pannier.errors import DoesNotFitError, RunnerError
 from pannier.planner import fitting
 from pannier.planner.costs import Costs
 from pannier.planner.fitting import Fitter
@@ -19,25 +19,36 @@ _ALL_LAYERS = 999
 
 def with_draft(plan: Plan, source: DraftSource, fitter: Fitter) -> Plan:
     """A plan that fits, with the draft or with the reason why it has none."""
-    reason = "the model is on a worker"
-    for placement in _placements(plan, source):
-        try:
-            drafted = added(plan, Draft(source.name, source.kind, placement, _shape(plan.shape, source.kind)), fitter)
-        except RunnerError as error:
-            reason = str(error)
-            break
-        if min(fitter.spare(drafted.shares).values()) >= 0:
-            return drafted
-        size = format_size(sum(share.draft for share in drafted.shares))
-        reason = f"it needs {size}, and takes only memory that the model leaves"
+    try:
+        verifying = _able_to_verify(plan, fitter)
+        shape, reason = _shape(plan.shape, source.kind), "the model is on a worker"
+        for placement in _placements(plan, source):
+            try:
+                return _added(verifying, Draft(source.name, source.kind, placement, shape), fitter)
+            except DoesNotFitError as error:
+                reason = str(error)
+    except (DoesNotFitError, RunnerError) as error:
+        reason = str(error)
     return replace(plan, reasons=(*plan.reasons, f"The draft ({source.name}) is not used: {reason}."))
 
 
-def added(plan: Plan, draft: Draft, fitter: Fitter) -> Plan:
-    """The plan with this draft, whether or not that fits."""
+def _able_to_verify(plan: Plan, fitter: Fitter) -> Plan:
+    """For a draft's sake, a recurrent model may give more of the host's memory for rollback than it does otherwise."""
+    if plan.shape.rollback_tokens or not fitter.costs.traits.recurrent:
+        return plan
+    for candidate in map(fitter.completed, reversed(list(fitter.with_rollbacks(plan)))):
+        if candidate.context >= plan.context:
+            return replace(candidate, reasons=plan.reasons)
+    raise DoesNotFitError("the model is recurrent, and cannot take a wrong draft back in the memory that is left")
+
+
+def _added(plan: Plan, draft: Draft, fitter: Fitter) -> Plan:
     sizes = fitter.costs.measure_draft(draft, plan.placement, plan.shape)
     sizes[HOST] = sizes.get(HOST, 0) + draft.shape.max_outputs * fitter.costs.traits.output_row_bytes
     shares = tuple(replace(share, draft=sizes.get(share.id, 0)) for share in plan.shares)
+    if min(fitter.spare(shares).values()) < 0:
+        size = format_size(sum(sizes.values()))
+        raise DoesNotFitError(f"it needs {size}, and takes only memory that the model leaves")
     return replace(plan, shares=shares, draft=draft)
 
 
@@ -54,10 +65,10 @@ def grown(costs: Costs, plan: Plan, devices: Sequence[Device], pool_tokens: int)
         return None
     if not plan.draft:
         return larger
-    drafted = added(larger, plan.draft, fitter)
-    if min(fitter.spare(drafted.shares).values()) >= 0:
-        return drafted
-    return larger if plan.draft.detachable else None
+    try:
+        return _added(larger, plan.draft, fitter)
+    except DoesNotFitError, RunnerError:
+        return larger if plan.draft.detachable else None
 
 
 def _placements(plan: Plan, source: DraftSource) -> Iterator[Placement]:

@@ -1,6 +1,6 @@
 """Whether a given placement and shape fit, and how far its pool could grow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -47,6 +47,19 @@ class Fitter:
         size = reserves.workspace(host, self.spare(plan.shares)[HOST])
         shares = *others, replace(host, reserve=host.reserve + size)
         return replace(self._with_context(plan), shares=shares, workspace_bytes=size)
+
+    def host_bytes(self, plan: Plan) -> int:
+        return plan.host_share.capacity - self.spare(plan.shares)[HOST]
+
+    def with_rollbacks(self, plan: Plan) -> Iterator[Plan]:
+        """The plan with each rollback that takes at most a quarter of what it leaves, the longest first."""
+        before = self.spare(plan.shares)
+        for tokens in shapes.ROLLBACKS if self.costs.traits.can_roll_back else ():
+            if plan.shape.batch_tokens > plan.shape.slots * (tokens + 1):
+                candidate = self.check(plan.placement, replace(plan.shape, rollback_tokens=tokens))
+                after = self.spare(candidate.shares)
+                if all(4 * after[device_id] >= 3 * spare for device_id, spare in before.items()):
+                    yield candidate
 
     def grown(self, plan: Plan, pool_tokens: int) -> Plan | None:
         """The same placement with a larger pool and no draft, if that fits."""

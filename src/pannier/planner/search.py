@@ -83,16 +83,8 @@ class _Search:
 
     def with_rollback(self, found: Plan) -> Plan:
         """Let a recurrent model take drafts back, where that costs little of what is left."""
-        before = self.fitter.spare(found.shares)
-        for tokens in shapes.ROLLBACKS if self.traits.can_roll_back else ():
-            if found.shape.batch_tokens <= found.shape.slots * (tokens + 1):
-                continue
-            candidate = self.fitter.check(found.placement, replace(found.shape, rollback_tokens=tokens))
-            after = self.fitter.spare(candidate.shares)
-            cheap = before[HOST] - after[HOST] <= CHEAP_ROLLBACK_BYTES
-            if cheap and all(4 * after[device_id] >= 3 * spare for device_id, spare in before.items()):
-                return candidate
-        return found
+        fitter, limit = self.fitter, self.fitter.host_bytes(found) + CHEAP_ROLLBACK_BYTES
+        return next((each for each in fitter.with_rollbacks(found) if fitter.host_bytes(each) <= limit), found)
 
     def _pools(self, *preferred: int) -> list[int]:
         """The preferred pools, as far as the request leaves a choice."""

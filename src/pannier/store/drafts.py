@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pannier.errors import PannierError
 from pannier.planner.plan import MIB, DraftSource, Files
-from pannier.store.header import Header, read_header, read_range
+from pannier.store.header import Header, LazyArray, read_header, read_range
 from pannier.store.model import StoredModel
 
 ASSISTANTS = ("gemma4-assistant",)  # architectures that are nothing but a head
@@ -87,7 +87,8 @@ def _pools(header: Header) -> bool:
 
 
 def _same_vocabulary(model: StoredModel, other: StoredModel) -> bool:
-    sizes = [len(each.header.metadata.get(_TOKENS, ())) for each in (model, other)]
+    lists = [each.header.metadata.get(_TOKENS) for each in (model, other)]
+    sizes = [len(tokens) if isinstance(tokens, list | LazyArray) else 0 for tokens in lists]
     if not all(sizes) or max(sizes) - min(sizes) > _MOST_ODD_TOKENS:
         return False
     with other.reading("its weights"):

@@ -73,6 +73,7 @@ class Measurer:
             pooling=pooling,
             causal=causal,
             projector=projector_costs.measure(projector, model) if projector else None,
+            recurrent=model.recurrent,
         )
 
     def _accepts(self, cache_type: str) -> bool:

@@ -1,4 +1,4 @@
-"""Qwen3.5's MTP head. Ollama keeps its tensors under their checkpoint's names, and llama.cpp reads it as a last layer."""
+"""Qwen3.5's MTP head. Ollama keeps the checkpoint's names for its tensors, and llama.cpp reads a last layer."""
 
 import re
 from dataclasses import replace
