@@ -4,7 +4,7 @@ from operator import mul
 
 import pytest
 
-from pannier.engine.generate.speculation.ngrams import NGrams, first_rates
+from pannier.engine.generate.ngrams import NGrams, first_rates
 from pannier.engine.generate.speculation.prices import Prices
 from pannier.engine.schedule.step_costs import StepCosts
 

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pannier.engine.generate.ngrams import NGrams
 from pannier.engine.generate.ranking import Logits, top
 from pannier.engine.generate.sampling import Draw, Guess, Sampler, log_softmax
-from pannier.engine.generate.speculation.ngrams import NGrams
 from pannier.engine.generate.thinking import Thinking
 from pannier.engine.ipc.protocol import Generate
 from pannier.engine.ipc.work import Choice, Ending, Token

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pannier.engine.generate.decoding import Decoding
-from pannier.engine.generate.speculation.ngrams import first_rates
+from pannier.engine.generate.ngrams import first_rates
 from pannier.engine.ipc.protocol import Generate, Tokenize
 from pannier.engine.ipc.work import Media, Prompt
 from pannier.engine.llama.encoder import Encoder
