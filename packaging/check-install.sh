@@ -38,6 +38,7 @@ echo "Installed in $SECONDS s, with no compiler."
 
 port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 export OLLAMA_HOST=127.0.0.1:$port OLLAMA_MODELS=$scratch/models PANNIER_CACHE=$scratch/cache PANNIER_DATA=$scratch/data
+export PANNIER_STATE=$scratch/state
 
 "$pannier" run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" </dev/null | tee answer.txt
 grep -qiE 'blue|light|sky' answer.txt || { echo "The answer is not about the sky." >&2; exit 1; }

@@ -20,6 +20,7 @@ def env(request, folder, pannier):
         pytest.skip("it changes the user's services; pass --service")
     env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{free_port()}", "PANNIER_API_KEYS": KEY}
     env |= {"OLLAMA_MODELS": str(folder / "models"), "PANNIER_CACHE": str(folder / "cache")}
+    env |= {"PANNIER_STATE": str(folder / "state")}
     assert "not installed" in pannier(env, "service", "status", status=1), "this would replace your own service"
     yield env
     pannier(env, "service", "uninstall")

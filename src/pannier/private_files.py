@@ -1,7 +1,9 @@
 """Files that only their owner may read."""
 
 import os
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -20,3 +22,10 @@ def write_private(path: Path, content: bytes) -> None:
         Path(temporary).replace(path)
     finally:
         Path(temporary).unlink(missing_ok=True)
+    if sys.platform != "win32":  # or a power cut could bring the old content back
+        with suppress(OSError):
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)

@@ -79,7 +79,8 @@ class Access:
     def authorize(self, path: str, key: Key | None, stored: Keys | None) -> None:
         if path in _PUBLIC_PATHS or path.startswith(_PUBLIC_PREFIX):
             return
-        if self.may_manage(key, stored) if path.startswith(_MANAGING_PREFIXES) else key or self._is_open(stored):
+        may_use = key is not None or self._is_open(stored)
+        if self.may_manage(key, stored) or (may_use and not path.startswith(_MANAGING_PREFIXES)):
             return
         if key:
             raise HttpError(403, "this key may use models but not manage them or the keys; send an admin key")

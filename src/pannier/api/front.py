@@ -69,9 +69,10 @@ class Front:
             client.stop_watching()
 
     def _end_revoked(self, stored: Keys) -> None:
-        """All that a removed key has open, but for a DELETE, which may be the very request that removes it."""
+        """All that a removed key has open, but for a removal of a key, which may be its own."""
         for client in self._clients:
-            key, removes = client.exchange.key, client.exchange.method == "DELETE"
+            key = client.exchange.key
+            removes = client.exchange.method == "DELETE" and client.exchange.path.startswith("/api/keys/")
             if key and key.is_stored and key.sha256 not in stored and not removes:
                 client.end(Failure(401, f'the key "{key.name}" was removed; ask the operator for a new one'))
 
