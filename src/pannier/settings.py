@@ -185,7 +185,8 @@ class Settings(FromEnvironment):
     kernels: bool = setting(
         True, "PANNIER_KERNELS", _switch, "on", "Use Pannier's own CPU kernels where they are faster than llama.cpp's")
     speculation: bool = setting(
-        True, "PANNIER_SPECULATION", _switch, "on", "Draft tokens, from the text or a draft model, where that is faster")
+        True, "PANNIER_SPECULATION", _switch, "on",
+        "Draft tokens, from the text or a draft model, where that is faster")
     device_sampling: bool | None = setting(
         None, "PANNIER_DEVICE_SAMPLING", _switch, "on NVIDIA cards and workers",
         "Find the likeliest tokens on the device that has the output layer")
