@@ -45,8 +45,8 @@ fi
 if [[ ! -f $work/ready-$python ]]; then
     rm -rf "$work"/{python,prefix,venv}
     micromamba create --yes --quiet --prefix "$work/python" --platform win-64 --channel conda-forge python=$python
-    # Wine 8 aborts in CopyFile2, and shutil does without it where there is none.
-    printf 'import _winapi\ndel _winapi.CopyFile2\n' >"$work/python/Lib/sitecustomize.py"
+    # Wine 8 aborts in CopyFile2 and in queries of WMI. The standard library does without them where there are none.
+    printf 'import _winapi, sys\ndel _winapi.CopyFile2\nsys.modules["_wmi"] = None\n' >"$work/python/Lib/sitecustomize.py"
     # Extensions in Rust need a function that wine 8 has only under its older name.
     printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$work/random.def"
     $mingw-gcc-posix -shared -o "$work/python/bcryptprimitives.dll" "$work/random.def"
