@@ -161,8 +161,6 @@ Content = str | list[ContentPart]
 
 
 def parts(content: str | Sequence[ContentPart], *, of_result: bool = False) -> list[fields.Part]:
-    return (
-        [content]
-        if isinstance(content, str)
-        else [each.part_of_result() if of_result else each.part() for each in content]
-    )
+    if isinstance(content, str):
+        return [content]
+    return [each.part_of_result() if of_result else each.part() for each in content]

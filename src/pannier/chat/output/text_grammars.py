@@ -7,9 +7,9 @@ ends the text, or the backslash of the `\\n` that follows it. So a grammar becom
 import ast
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache, partial
 
 from pannier.chat.output.schemas import compile_error
 
@@ -27,7 +27,7 @@ _PIECE = re.compile(
     r"|(?P<atom>\\[pPxuU]\{[^}]*\}|\\[pP]\w|\\x\w\w|\\u\w{4}|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*+\]|.)",
     re.DOTALL,
 )
-_ESCAPED = ['"', "\\", *map(chr, range(32))]
+_ESCAPED = '"\\' + "".join(map(chr, range(32)))
 _UNESCAPED = r'[^"\\\x00-\x1f]'
 # Those of Lark's common terminals that can match a character which JSON escapes, or that begins a marker.
 _COMMON = {
@@ -111,12 +111,12 @@ def _in_json(token: str) -> str:
     if not token.startswith("/"):
         return token
     body, _, flags = token[1:].rpartition("/")
-    return f"/{_PIECE.sub(lambda piece: _atom_in_json(piece, _dot_flags(token)), body)}/{flags}"
+    return f"/{_PIECE.sub(partial(_atom_in_json, flags=_dot_flags(token)), body)}/{flags}"
 
 
 def _atom_in_json(piece: re.Match[str], flags: re.RegexFlag) -> str:
     atom = piece["atom"]
-    escapes = [re.escape(_escape(character)) for character in _ESCAPED if atom and _matches(atom, character, flags)]
+    escapes = [re.escape(_escape(character)) for character in _matched(atom, _ESCAPED, flags)] if atom else []
     if not escapes:
         return piece[0]
     return f"(?:{'|'.join([_UNESCAPED if atom == '.' else f'[{atom}&&{_UNESCAPED}]', *escapes])})"
@@ -124,7 +124,7 @@ def _atom_in_json(piece: re.Match[str], flags: re.RegexFlag) -> str:
 
 def _takes(regex: str, character: str) -> bool:
     atoms = (piece["atom"] for piece in _PIECE.finditer(regex[1:].rpartition("/")[0]))
-    return any(_matches(atom, character, re.DOTALL) for atom in atoms if atom)
+    return any(_matched(atom, character, re.DOTALL) for atom in atoms if atom)
 
 
 def _dot_flags(regex: str) -> re.RegexFlag:
@@ -132,10 +132,12 @@ def _dot_flags(regex: str) -> re.RegexFlag:
     return re.DOTALL if re.search(r"\(\?[a-z]*s|s[a-z]*\Z", regex) else re.NOFLAG
 
 
-def _matches(atom: str, character: str, flags: re.RegexFlag) -> bool:
+@lru_cache(maxsize=1024)
+def _matched(atom: str, characters: str, flags: re.RegexFlag) -> list[str]:
     """Python has no Unicode classes. The usual ones, letters and numbers, have none of the characters in question."""
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return bool(re.fullmatch(re.sub(r"\\p\{?[LN]\w?\}?", "a", atom), character, flags))
+    if re.search(r"^\[\^?\[|--|&&|~~|\|\||\[:", atom):
+        raise ValueError("Python would misread this class")
+    return re.findall(re.sub(r"\\p(\{[LN]\w?\}|[LN])", "a", atom), characters, flags)
 
 
 def _escape(text: str) -> str:
