@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -19,11 +20,13 @@ from pannier.cluster.draining import DrainSignal
 from pannier.cluster.ray import environment
 from pannier.cluster.ray.order import Order
 from pannier.cluster.ray.process import RayProcess
+from pannier.cluster.remote_node import log
 from pannier.errors import PannierError
 from pannier.fleet.interface import MakeFleet
 from pannier.settings import Settings
 
 _RETRY_S = 2.0
+_LAST_WORDS_S = 3.0  # for the server to store its usage
 
 
 def require_ray() -> None:
@@ -41,7 +44,7 @@ def require_ray() -> None:
 
 @contextmanager
 def heading(ip: str, port: int, name: str, token: str, settings: Settings) -> Iterator[MakeFleet]:
-    """Run the cluster's head around a server. If Ray ends, the server is told to stop, and this raises."""
+    """Run the cluster's head around a server."""
     _claim(ip, port)
     with _folder(token) as folder, closing(RayProcess(order := Order(ip, port, ip, True, name, str(folder)))) as ray:
         if (outcome := ray.outcome()).kind != "started":
@@ -49,24 +52,9 @@ def heading(ip: str, port: int, name: str, token: str, settings: Settings) -> It
         environment.enter_as_driver(folder)
         from pannier.cluster.ray.replicas import Replicas  # Ray reads its environment as it is imported
 
-        stopping, ended = threading.Event(), threading.Event()
-
-        def watch() -> None:
-            ray.wait()
-            if not stopping.is_set():
-                ended.set()
-                os.kill(os.getpid(), signal.SIGTERM)
-
-        replicas = Replicas(order)
-        threading.Thread(target=watch, daemon=True).start()
-        try:
+        with _ending_with(ray, folder), closing(Replicas(order)) as replicas:
             yield partial(Cluster, replicas)
-        finally:
-            stopping.set()
-        if ended.is_set():
-            raise PannierError("a process of Ray ended on the head, so the cluster has stopped; start the head again")
-        _drain(folder, settings)
-        replicas.close()
+            _drain(folder, settings)
 
 
 def join(ip: str, port: int, name: str, token: str, settings: Settings, say: Callable[[str], None]) -> None:
@@ -87,6 +75,29 @@ def join(ip: str, port: int, name: str, token: str, settings: Settings, say: Cal
                     return
         say(f"Joining failed: {outcome.reason}" if outcome.reason else "No longer in the cluster; joining again.")
         time.sleep(_RETRY_S)
+
+
+@contextmanager
+def _ending_with(ray: RayProcess, folder: Path) -> Iterator[None]:
+    """Should Ray end, so does this process, with status 1. Calls into a dead Ray block, so no clean exit would come."""
+    over, failing = threading.Event(), threading.Lock()
+
+    def watch() -> None:
+        ray.wait()
+        with failing:
+            if not over.is_set():
+                log.error("A process of Ray has ended, so the cluster stops; start the head again.")
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(_LAST_WORDS_S)
+                shutil.rmtree(folder, ignore_errors=True)
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        with failing:
+            over.set()
 
 
 @contextmanager

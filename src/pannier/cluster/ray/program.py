@@ -5,7 +5,9 @@ It builds Ray's node itself, since `ray start` joins no cluster unless Ray may l
 
 import os
 import platform
+import signal
 import sys
+import threading
 import time
 import traceback
 
@@ -19,14 +21,14 @@ from ray.exceptions import AuthenticationError
 from pannier import __version__
 from pannier.cluster.ray.order import NAME_LABEL, VERSION_LABEL, Order, Outcome
 from pannier.errors import PannierError
-from pannier.lifeline import exit_when_input_closes
+from pannier.lifeline import take_input
 
 _VERSIONS = f"pannier-{__version__}_ray-{ray.__version__}_python-{platform.python_version()}"
 _OBJECT_STORE_BYTES = 512 << 20  # touched only as far as large messages need it
 
 
 def main() -> None:
-    exit_when_input_closes()
+    threading.Thread(target=_end_with_parent, args=[take_input()], daemon=True).start()
     to_parent = os.dup(1)
     os.dup2(2, 1)
     order, node = msgspec.json.decode(sys.argv[1], type=Order), None
@@ -40,7 +42,18 @@ def main() -> None:
     os.write(to_parent, msgspec.json.encode(outcome) + b"\n")
     while node and node.remaining_processes_alive():
         time.sleep(0.5)
-    os._exit(1)
+    _end()
+
+
+def _end_with_parent(pipe: int) -> None:
+    os.read(pipe, 1)
+    _end()
+
+
+def _end() -> None:
+    """This program leads a process group. Some of Ray's processes would outlive it by minutes."""
+    if sys.platform == "linux":
+        os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _start(order: Order) -> Node:
@@ -73,7 +86,9 @@ def _check_head(address: str) -> None:
         raise PannierError(
             f"the head at {address} refused the token; run `pannier cluster token` there to see the right one"
         ) from None
-    theirs = next(node.labels.get(VERSION_LABEL) for node in nodes if node.is_head_node)
+    theirs = next((node.labels.get(VERSION_LABEL) for node in nodes if node.is_head_node), None)
+    if theirs is None:
+        raise ConnectionError("the head is still starting")
     if theirs != _VERSIONS:
         raise PannierError(f"the head at {address} runs {theirs} and this machine {_VERSIONS}; install the same here")
 
