@@ -144,7 +144,6 @@ def test_a_hundred_nodes_fill_evenly_keep_their_conversations_and_shrink_again()
     assert len(cluster.holders) == 100
 
     hit_share, served = cluster.run(people=800, seconds=40)
-    print(hit_share, served.total(), max(served.values()), min(served.values()))
     assert hit_share >= 0.9
     assert len(served) == 100 and max(served.values()) <= 1.3 * served.total() / 100
 

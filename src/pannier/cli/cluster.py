@@ -12,7 +12,7 @@ import click
 
 from pannier.address import split_host
 from pannier.cli.display.terminal import note
-from pannier.cli.first_use import prepare_server
+from pannier.cli.first_use import prepare_engine, prepare_server
 from pannier.cli.serve import ServeCommand
 from pannier.errors import PannierError
 from pannier.settings import Settings
@@ -39,10 +39,12 @@ def head(address: str, name: str | None, front_only: bool) -> None:
 
     machine.require_ray()
     settings, (ip, port), name = Settings.from_env(), _resolve(address), "" if front_only else _node_name(name)
-    if not front_only:
+    if front_only:
+        prepare_engine()  # `create` checks and quantises models with it
+    else:
         prepare_server(settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with machine.heading(ip, port, name, tokens.of_head(), settings) as make_fleet:
+    with machine.heading(ip, port, name, tokens.of_head(settings.state_dir), settings) as make_fleet:
         note(f"To add a machine, run there: {tokens.VARIABLE}=TOKEN pannier cluster join {ip}:{port}")
         note("`pannier cluster token` prints TOKEN here.")
         server.serve(settings, make_fleet=make_fleet)
@@ -71,7 +73,7 @@ def token() -> None:
     """Print the token with which machines join this head."""
     from pannier.cluster import tokens
 
-    print(tokens.of_head())
+    print(tokens.of_head(Settings.from_env().state_dir))
 
 
 def _resolve(address: str) -> tuple[str, int]:

@@ -5,22 +5,21 @@ import re
 import secrets
 from pathlib import Path
 
-from pannier import llama_build
 from pannier.errors import PannierError
+from pannier.private_files import make_private_folder, write_private
 from pannier.variables import unquoted
 
 VARIABLE = "PANNIER_CLUSTER_TOKEN"
 
 
-def of_head() -> str:
+def of_head(state_dir: Path) -> str:
     """The one in the environment, or else one that is made once, so that nodes can join a restarted head."""
     if os.environ.get(VARIABLE):
         return given(None)
-    path = llama_build.data_folder() / "cluster-token"
+    path = state_dir / "cluster-token"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)
-        path.write_text(secrets.token_hex(32) + "\n")
+        make_private_folder(state_dir)
+        write_private(path, secrets.token_hex(32).encode())
     return given(path)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 _FOLDER, _OWN_VALUES = "_PANNIER_NODE_FOLDER", "_PANNIER_NODE_ENVIRONMENT"
 _CHANGED_FOR_RAY = ("HOME", "OMP_NUM_THREADS")
-_PASSED_ON = ("RAY_USE_TLS", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
 
 _RAY = {
     "RAY_AUTH_MODE": "token",
@@ -46,8 +45,7 @@ def enter_as_driver(folder: Path) -> None:
 
 
 def _with_settings(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """Of the user's own settings for Ray, only those for TLS apply."""
-    kept = {name: value for name, value in environment.items() if not name.startswith("RAY_") or name in _PASSED_ON}
+    kept = {name: value for name, value in environment.items() if not name.startswith("RAY_")}
     return kept | _RAY | {"RAY_AUTH_TOKEN_PATH": str(folder / "token")}
 
 
