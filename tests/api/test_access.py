@@ -107,7 +107,7 @@ def test_which_routes_need_which_key():
     public = {path for path in paths({}, 200) if not path.startswith("/ui/page")}
     assert public - {"/ui/"} == {"/", "/api/version", "/health", "/metrics/load", "/ui"}
     managing = {f"/api/{name}" for name in ("pull", "push", "create", "copy", "delete", "prune", "blobs/{digest}")}
-    assert paths({"x-api-key": "ann"}, 403) - {"/ui/offer"} == managing | {"/api/keys", "/api/keys/{name:path}"}
+    assert paths({"x-api-key": "ann"}, 403) == managing | {"/api/keys", "/api/keys/{name:path}", "/ui/offer"}
 
 
 def test_each_key_is_an_owner_of_its_own_and_unknown_keys_are_nobody():

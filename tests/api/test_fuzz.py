@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pannier.api import team, vectors
+from pannier.api import previews, team, vectors
 from pannier.api.anthropic.messages import MessagesBody
 from pannier.api.app import ROUTES
 from pannier.api.ollama import generation, models
@@ -40,9 +40,11 @@ BODIES = {
     "/api/prune": models.PruneBody,
     "/api/create": Creation,
     **dict.fromkeys(("/api/pull", "/api/push"), models.TransferBody),
+    **dict.fromkeys(("/ui/plan", "/ui/offer"), previews.PlanBody),
 }
 KEY_BODIES = {"/api/keys": ("POST", team.NewKey), "/api/keys/{name:path}": ("PATCH", team.Terms)}
 ENDINGS = ('"done":true', "[DONE]", "response.completed", "response.incomplete", "message_stop", '"status":"success"')
+ENDINGS += ('"result":', '"problem":')  # of the page's plans
 
 
 def picture():
@@ -133,7 +135,7 @@ def target(tmp_path_factory, agent_file):
 
 def names_for(path, server):
     bad = st.sampled_from(["", "a//b", "../..", "x" * 400, "é"])
-    if path in ("/api/pull", "/api/push"):
+    if path in ("/api/pull", "/api/push", "/ui/offer"):
         return {"model": bad | st.just(f"127.0.0.1:{server.port}/team/absent"), "insecure": st.just(True)}
     if path in ("/api/copy", "/api/create", "/api/delete"):
         made = st.sampled_from(["made", "Made:2", "team/made"]) | bad
@@ -160,7 +162,7 @@ def fuzz(examples):
 def test_no_body_causes_a_server_error(target, path):
     schema = msgspec.json.schema(BODIES[path])
     bodies, names = strategy(schema, schema["$defs"]), st.fixed_dictionaries(names_for(path, target))
-    slow = path in ("/api/create", "/api/pull", "/api/push")  # each starts a process
+    slow = path in ("/api/create", "/api/pull", "/api/push", "/ui/plan", "/ui/offer")  # each starts a process
     statuses = set()
 
     @fuzz(EXAMPLES // 8 if slow else EXAMPLES)

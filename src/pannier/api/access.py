@@ -13,9 +13,7 @@ _LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?"
 _APP_ORIGINS = ("app://*", "file://*", "tauri://*", "vscode-webview://*", "vscode-file://*")
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
 
-_PUBLIC_PATHS = frozenset(
-    ("/", "/api/version", "/health", "/metrics/load", "/ui", "/ui/", "/ui/page.css", "/ui/page.js")
-)
+_PUBLIC_PATHS = frozenset(("/", "/api/version", "/health", "/metrics/load", "/ui", "/ui/"))
 _PUBLIC_PREFIX = "/ui/page/"
 _MANAGING_PREFIXES = (
     *("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete", "/api/prune", "/api/blobs"),
