@@ -111,6 +111,18 @@ def test_draft_is_given_up_in_the_middle_of_an_answer(kind, tmp_path):
     assert (loop.passes, found[0]) == (passes, plain(path)[0])
 
 
+def test_paused_answer_leaves_its_place_in_the_draft_to_one_that_runs(tmp_path):
+    path = tiny.write("llama", tmp_path)
+    with Loop(path, path, shape=replace(SHAPE, slots=1)) as loop:
+        loop.ask("Nightly", 40, yields=True)
+        while not loop.total("accepted_tokens"):
+            loop.generator.step()
+        loop.ask("Urgent", 40)
+        loop.finish()
+
+        assert all(sum(output.accepted_tokens for output in outputs) > 20 for outputs in loop.outputs)
+
+
 def test_assistant_drafts_for_answers_that_fill_the_pool_and_pause_each_other(tmp_path):
     path, assistant = drafted.with_assistant(tmp_path)
     with Loop(path, assistant, "side head", shape=replace(SHAPE, pool_tokens=256)) as loop:

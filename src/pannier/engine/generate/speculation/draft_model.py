@@ -66,7 +66,10 @@ class DraftModel:
         self._passed: set[Decoding] = set()  # in this step
         self._ahead: set[Decoding] = set()  # it has read on from their ends, and no step has followed
 
-    def begin_step(self) -> None:
+    def begin_step(self, decodings: list[Decoding]) -> None:
+        """Answers that are paused leave their places to these."""
+        for paused in self._answers.keys() - decodings:
+            self.forget(paused)
         self._ahead |= self._passed
         self._passed.clear()
 

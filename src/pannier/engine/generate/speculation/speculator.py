@@ -28,7 +28,7 @@ class Speculator:
         longest = min(longest, LONGEST_DRAFT)
         drafts = [Draft(decoding, min(longest, decoding.request.room - 1)) for decoding in decodings]
         if self.model:
-            self.model.begin_step()
+            self.model.begin_step(decodings)
             while _round([*_SURE, self.model], drafts, prices):
                 pass
         _round(_FREE, drafts, prices)
