@@ -13,7 +13,8 @@ import numpy as np
 from bench import models
 from bench.texts import Texts
 from pannier.devices.cores import thread_count
-from pannier.engine.llama import loading
+from pannier.devices.environment import PROCESS_ENVIRONMENT
+from pannier.engine.llama import loading, log
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.planner.plan import ContextShape, Files, Placement
@@ -88,6 +89,8 @@ def main():
     parser.add_argument("--cache-type", default="f16")
     parser.add_argument("--threads", type=int, default=thread_count())
     options = parser.parse_args()
+    os.environ.update(PROCESS_ENVIRONMENT)
+    log.start()
     with ExitStack() as stack:
         options.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         {"steps": steps, "divergence": divergence}[options.check](stack, options)

@@ -26,7 +26,7 @@ def test_capability_that_the_engine_lacks_is_named_with_what_is_lost(stub, monke
 
     said = CliRunner().invoke(group, ["doctor"], env=stub.env, catch_exceptions=False).output
 
-    assert "passed, but lacks: graph hooks" in said and "more slowly" in said
+    assert "passed, but lacks: graph hooks" in said and "half the speed" in said
 
 
 def test_taken_port_is_a_problem_and_a_silent_worker_a_warning(stub):
