@@ -8,7 +8,7 @@ import msgspec
 from pannier import child
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import BASICS, ESTIMATES, NO_ROOM, Capability, Report
-from pannier.engine.llama.self_test import basics, private
+from pannier.engine.llama.self_test import basics, private, ranking
 from pannier.engine.llama.self_test.toys import Toys
 from pannier.errors import RunnerError
 
@@ -19,6 +19,7 @@ _CHECKS = {
     Capability.MEMORY_BREAKDOWN: private.check_memory_breakdown,
     Capability.STAND_INS: private.check_stand_ins,
     Capability.PROJECTOR_USAGE: private.check_projector_usage,
+    Capability.DEVICE_SAMPLING: ranking.check,
     Capability.WORKER_LIMIT: private.check_worker_limit,
 }
 
