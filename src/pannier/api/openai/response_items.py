@@ -76,8 +76,8 @@ class Item(Struct, omit_defaults=True):
         match self.output:
             case "":
                 return [", ".join(each.fields.name for each in self.added_tools)]
-            case list(runs) if self.type == "shell_call_output" and all(isinstance(run, dict) for run in runs):
-                return [f"{run.get('stdout') or ''}{run.get('stderr') or ''}" for run in runs]
+            case list(runs) if self.type == "shell_call_output" and all(map(_is_run, runs)):
+                return [f"{run['stdout'] or ''}{run.get('stderr') or ''}" for run in runs]
             case list(parts) if all(map(_is_content, parts)):
                 return shared.parts(body.convert(parts, list[shared.ContentPart]), of_result=True)
         return [self.output if isinstance(self.output, str) else body.encode(self.output).decode()]
@@ -90,6 +90,10 @@ class Item(Struct, omit_defaults=True):
                 "a compaction item was made by another server and cannot be read here; "
                 "send the conversation that it stands for, or start a new one"
             ) from None
+
+
+def _is_run(given: Any) -> bool:
+    return isinstance(given, dict) and "stdout" in given
 
 
 def _is_content(given: Any) -> bool:
