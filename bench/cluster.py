@@ -20,7 +20,8 @@ from bench.soak import quietly
 from pannier.cluster.prefixes import BLOCK_TOKENS, PrefixIndex, blocks
 from pannier.cluster.routing import Candidate, route
 from tests.support import pretrained, tiny
-from tests.support.cluster import RayCluster, broken_answers
+from tests.support.answers import broken_answers
+from tests.support.cluster import RayCluster
 from tests.support.network import NoNetworkError
 from tests.support.server import wait_until
 from tests.support.streams import Stream, generate

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import tiny
-from tests.support.logits import Direct
+from tests.support.answers import broken_answers
 from tests.support.server import Server, wait_until
 from tests.support.streams import generate, loaded
 from tests.support.workers import Worker
@@ -136,17 +136,11 @@ class Soak(ExitStack):
         return round(server.memory_info().rss / 2**20), descriptors, len(server.children(recursive=True))
 
     def wrong_answers(self):
-        wrong = 0
-        for arch, path in self.paths.items():
-            with quietly(), Direct(path, context_tokens=2048) as direct:
-                for _, prompt, answer in (probe for probe in self.probes if probe[0] == arch):
-                    direct.clear()
-                    rows = [direct.read(list(prompt.encode()))] + [direct.read([token]) for token in answer.encode()]
-                    gaps = [
-                        (row.max() - row[t]) / row[32:127].std() for row, t in zip(rows, answer.encode(), strict=False)
-                    ]
-                    wrong += len(answer) != 24 or max(gaps) > 0.1
-        return int(wrong)
+        with quietly():
+            return sum(
+                broken_answers(path, [probe[1:] for probe in self.probes if probe[0] == arch], 24)
+                for arch, path in self.paths.items()
+            )
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from pannier.settings import Settings
 from pannier.store.names import parse_name
 from pannier.store.store import Store
 from tests.support import stores, tiny
-from tests.support.cluster import broken_answers
+from tests.support.answers import broken_answers
 
 PROMPT = "Once upon a time " * 8
 JOB = Job(Prompt(list(PROMPT.encode())), Sampling(7, temperature=0), 4096, 40)

@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from tests.support import pretrained, tiny
-from tests.support.cluster import RayCluster, broken_answers
+from tests.support.answers import broken_answers
+from tests.support.cluster import RayCluster
 from tests.support.command import pannier
 from tests.support.network import HEAD_IP, NoNetworkError
 from tests.support.server import wait_until

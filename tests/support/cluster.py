@@ -10,28 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 
 from tests.support.command import PANNIER
-from tests.support.logits import Direct
 from tests.support.network import HEAD_IP, Network, NoNetworkError
 from tests.support.server import Server, scratch_environment, wait_until
 
 TOKEN = "0123456789abcdef" * 2
 _KEPT = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HOME", "TMPDIR", "OLLAMA_", "PANNIER_")
-
-
-def broken_answers(weights, prompts_and_answers, length):
-    """How many greedy answers of a generated model have a character that it would not write there, or too few."""
-
-    def is_whole(prompt, answer):
-        direct.clear()
-        logits = direct.read(list(prompt.encode()))
-        for token in answer.encode():
-            if logits[token] < logits.max() - 0.1 * logits[32:127].std():
-                return False
-            logits = direct.read([token])
-        return len(answer) == length
-
-    with Direct(weights, context_tokens=2048) as direct:
-        return sum(not is_whole(*each) for each in prompts_and_answers)
 
 
 def clean(env):
