@@ -135,6 +135,9 @@ def test_picture_reaches_a_model_that_sees_and_stop_ends_the_request(page, serve
 
     page.wait_for(".remark", "Stopped")
     wait_until(lambda: not server.http.get("/ui/state").json()["open"], "the request to end")
+    settle(page)
+    page.reload()
+    page.wait_for(".remark", "Stopped")
     assert page.each(".pictures img", "each.naturalWidth") == [40] and page.text(".prose")
     alone = {"model": seer, "messages": [{"role": "user", "content": "Look"}], "options": {"num_predict": 1}}
     assert request["prompt"] > server.http.post("/api/chat", json=alone | {"stream": False}).json()["prompt_eval_count"]

@@ -145,7 +145,8 @@ function followEnd(scroller) {
     following = nearEnd || (following && scroller.scrollTop >= lastTop);
     lastTop = scroller.scrollTop;
   };
-  new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight)).observe(scroller.firstChild);
+  const sizes = new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight));
+  for (const element of [scroller, scroller.firstChild]) sizes.observe(element); // a phone's keyboard shrinks the first
 }
 
 export function chatView() {

@@ -14,6 +14,7 @@ function device(reading, models) {
     return share ? [{ model, share, allocated: model.allocated[share.id] ?? 0 }] : [];
   });
   const unasked = reading.kind === "worker" && held.length > 0; // it answers only the runner that it serves
+  const problem = !unasked && reading.problem;
   const total = reading.total_bytes || (held[0]?.share.capacity ?? 0);
   const allocated = sum(held, (each) => each.allocated);
   const free = Math.max(0, Math.min(reading.free_bytes, total - allocated));
@@ -36,10 +37,10 @@ function device(reading, models) {
     h(
       "p",
       h("span", h("b", reading.name), " ", h("span.quiet", KINDS[reading.kind])),
-      !reading.problem && h("span.quiet", figures),
+      !problem && h("span.quiet", figures),
     ),
-    reading.problem
-      ? h("p.bad", h("span", sentence(reading.problem)))
+    problem
+      ? h("p.bad", h("span", sentence(problem)))
       : h(
           "div.bar",
           segments,
