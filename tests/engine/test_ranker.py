@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from pannier.engine.ipc import capabilities
+from pannier.engine.ipc.capabilities import Capability, Report
 from pannier.engine.llama import ranker
 from pannier.planner.plan import Placement
 from tests.support import tiny
@@ -34,6 +36,15 @@ def test_tokens_are_those_that_the_host_draws(arch, tmp_path, monkeypatch):
             results.append(mixed_batch(loop))
 
     assert len(fetched) > 30 and results[0] == results[1]
+
+
+def test_build_that_failed_its_check_samples_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(capabilities, "_current", Report("", "", {Capability.DEVICE_SAMPLING: ""}))
+    monkeypatch.setattr(ranker, "_fetch", lambda *_: pytest.fail("asked the device"))
+    with Loop(tiny.write("llama", tmp_path), device_sampling=True) as loop:
+        loop.ask("Hello", 4)
+
+        assert len(loop.finish()[0]) == 4
 
 
 def test_only_the_rows_that_are_needed_whole_leave_a_worker(tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ from pannier.engine.generate import ranking
 from pannier.engine.generate.decoding import Decoding
 from pannier.engine.generate.ranking import Logits, Shortlists
 from pannier.engine.generate.sampling import draw_together
+from pannier.engine.ipc import capabilities
+from pannier.engine.ipc.capabilities import Capability
 from pannier.engine.llama import loading, ranker
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.ranker import Ranker, RemoteRows
@@ -49,7 +51,8 @@ class Stepper:
     def __init__(self, context: Context, device_sampling: bool | None) -> None:
         self._context, model = context, context.model
         wanted = ranker.pays(context) if device_sampling is None else device_sampling
-        self._ranker = Ranker(context) if wanted and not loading.is_pooling(model) else None
+        possible = capabilities.has(Capability.DEVICE_SAMPLING) and not loading.is_pooling(model)
+        self._ranker = Ranker(context) if wanted and possible else None
         on_cards = sum(count for device_id, count in model.placement.layers if not worker_of(device_id))
         self.leaves_host_free = on_cards >= model.layer_count and not model.placement.host_experts
 
