@@ -9,7 +9,7 @@ from tests.api.conftest import TEMPLATE
 from tests.support import scripted, tiny
 from tests.support.browser import PUBLIC_HOST
 from tests.support.proxy import proxy
-from tests.support.server import Server, certificate, wait_until
+from tests.support.server import Server, wait_until
 
 MARKUP = "<img src=x onerror='window.ran=1'><script>window.ran=1</script>"
 CONVERSATIONS = "import('./ui/page/conversations.js')"
@@ -177,11 +177,9 @@ def test_colleague_signs_in_and_chats_by_keyboard_behind_a_proxy_with_a_prefix(p
         assert "Ponder" not in page.text("main")
 
 
-def test_refusal_shows_in_the_conversation_over_the_servers_own_tls(page, weights, tmp_path):
-    with Server(tmp_path, **certificate(tmp_path)) as server:
-        server.add("writer", weights, parameters={"num_ctx": 64})
-        page.open(f"{server.url}/ui#chat")
-        say(page, "many words " * 50)
+def test_refusal_shows_in_the_conversation(page, server, writer):
+    page.open(f"{server.url}/ui#chat?model={writer}")
+    say(page, "x" * 9000)
 
-        page.wait_for("article [role=alert]", "64")
-        assert page.each("article [aria-label=Retry]", "each.disabled") == [False]
+    page.wait_for("article [role=alert]", "8192")
+    assert page.each("article [aria-label=Retry]", "each.disabled") == [False]

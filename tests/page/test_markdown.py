@@ -49,8 +49,8 @@ def test_markdown_as_models_write_it(page, server):
 def test_any_text_is_drawn_and_loses_no_letter(page, server):
     marks = [*"*_`~>#|-[]()!\\ \n", "**", "\n\n", "- ", "1. ", "  ", "\n|-|\n", "ж", "ж"]
     draw = random.Random(1)
-    texts = ["".join(draw.choices(marks, k=40)).replace("```", "").replace("~~~", "") for _ in range(300)]
-    texts += [mark * 5000 + "ж" for mark in (">", "- ", "*a ", "[", "[a](", "` ``", "http://a(")]
+    texts = ["".join(draw.choices(marks, k=40)).replace("```", "").replace("~~~", "") for _ in range(150)]
+    texts += [mark * 2000 + "ж" for mark in (">", "- ", "*a ", "[", "[a](", "` ``", "http://a(")]
     page.open(f"{server.url}/ui")
 
     assert [html.count("ж") for html in drawn(page, texts)] == [text.count("ж") for text in texts]

@@ -2,7 +2,7 @@
 
 from tests.support import tiny
 from tests.support.registry import Hub
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, certificate, wait_until
 from tests.support.streams import generate, loaded
 
 NAME = "hf.co/u/m:Q4_0"
@@ -17,10 +17,13 @@ class SlowHub(Hub):
         return super().file(request, data, headers)
 
 
-def test_model_is_looked_up_pulled_cancelled_resumed_planned_unloaded_and_deleted(page, tmp_path):
+def test_model_is_looked_up_pulled_cancelled_resumed_planned_unloaded_and_deleted_over_tls(page, tmp_path):
     sizes = {"layers": 4, "width": 512, "feed_forward": 1024}
     files = {f"m-{kind}.gguf": tiny.write("llama", tmp_path, tensor_type=kind, **sizes) for kind in ("Q8_0", "Q4_0")}
-    with SlowHub() as hub, Server(tmp_path, HF_ENDPOINT=hub.url, PANNIER_ALLOWED_REGISTRIES="hf.co") as server:
+    with (
+        SlowHub() as hub,
+        Server(tmp_path, HF_ENDPOINT=hub.url, PANNIER_ALLOWED_REGISTRIES="hf.co", **certificate(tmp_path)) as server,
+    ):
         hub.add("u/m", {name: path.read_bytes() for name, path in files.items()} | {"m-Q2_K.gguf": b"damaged"})
         page.open(f"{server.url}/ui#models")
         page.fill("#wanted", "not a name")

@@ -107,9 +107,9 @@ def test_answer_that_goes_on_is_told_from_one_that_fails(page, host):
     survivor.leave()
     page.wait_for("#interrupted", "1 went on 0 failed")
 
-    victim = Stream(host, "m", "y" * 8000, ENDLESS)
+    victim = Stream(host, "m", "y" * 16_000, 1)
     for _ in range(4):
-        wait_until(lambda: stages(host) == ["prefill"], "the next runner to take the request")
+        wait_until(lambda: "m" in loaded(host) and stages(host) == ["prefill"], "the next runner to take the request")
         kill()
     assert "error" in victim.last()
 

@@ -38,6 +38,8 @@ class Browser:
         self._process.stdin.write(json.dumps(message).encode() + b"\0")
         while "id" not in (message := self._read()):
             self.events.append(message)
+        if "navigated" in message.get("error", {}).get("message", ""):  # ask the new document
+            return self.call(method, session, **params)
         assert "result" in message, message
         return message["result"]
 
