@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -14,7 +16,7 @@ from bench import models
 from bench.texts import Texts
 from pannier.devices.cores import thread_count
 from pannier.devices.environment import PROCESS_ENVIRONMENT
-from pannier.engine.llama import loading, log
+from pannier.engine.llama import loading
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.vocabulary import Vocabulary
 from pannier.planner.plan import ContextShape, Files, Placement
@@ -89,8 +91,8 @@ def main():
     parser.add_argument("--cache-type", default="f16")
     parser.add_argument("--threads", type=int, default=thread_count())
     options = parser.parse_args()
-    os.environ.update(PROCESS_ENVIRONMENT)
-    log.start()
+    if not PROCESS_ENVIRONMENT.items() <= os.environ.items():  # which libraries read as a process starts
+        sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | PROCESS_ENVIRONMENT))
     with ExitStack() as stack:
         options.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         {"steps": steps, "divergence": divergence}[options.check](stack, options)

@@ -11,7 +11,7 @@ from pannier.kernels.tiling import TILE_CELLS, Tiles
 from tests.support.kernels import INSTRUCTION_SETS, Threads, compiler, guarded
 
 PLAIN = Heads("f16", 64, "f16", 64, capped=False)
-KINDS = [PLAIN, Heads("q8_0", 128, "q8_0", 96, capped=True), Heads("f16", 72, "f16", 80, capped=False)]
+KINDS = [PLAIN, Heads("q8_0", 128, "q8_0", 96, capped=True), Heads("f16", 112, "f16", 80, capped=False)]
 
 pytestmark = pytest.mark.parametrize("instructions", INSTRUCTION_SETS, ids=lambda each: each.name)
 

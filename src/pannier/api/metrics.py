@@ -112,14 +112,15 @@ class _FleetCollector(Collector):
         yield from self._by_model()
 
     def _by_model(self) -> Iterator[Metric]:
-        labels = ["model", "node"]  # Prometheus drops an empty label, as `node` is outside a cluster
+        labels = ["model", "node"] if self._fleet.serving else ["model"]
         running = GaugeMetricFamily("pannier_running_requests", "Requests that a loaded model holds", labels=labels)
         labels = [*labels, "device"]
         planned = GaugeMetricFamily("pannier_memory_planned_bytes", "Memory in the model's plan", labels=labels)
         used = GaugeMetricFamily("pannier_memory_used_bytes", "Memory that its runner allocated", labels=labels)
         for loaded in self._fleet.loaded():
-            running.add_metric([loaded.model.name, loaded.node], loaded.requests)
+            names = [loaded.model.name, loaded.node] if self._fleet.serving else [loaded.model.name]
+            running.add_metric(names, loaded.requests)
             for share in loaded.plan.shares:
-                planned.add_metric([loaded.model.name, loaded.node, share.id], share.total)
-                used.add_metric([loaded.model.name, loaded.node, share.id], loaded.allocated.get(share.id, 0))
+                planned.add_metric([*names, share.id], share.total)
+                used.add_metric([*names, share.id], loaded.allocated.get(share.id, 0))
         yield from (running, planned, used)

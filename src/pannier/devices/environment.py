@@ -11,6 +11,7 @@ PROCESS_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would compete with ggml's
     # By default a thread spins for milliseconds on another that has lost its core, and a step takes 100 times as long.
     "GOMP_SPINCOUNT": "3000",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, where the system has them to give, for the KV cache
 }
 _NO_CARDS = "-1" if sys.platform == "win32" else ""  # Windows unsets a variable that is set to nothing
 

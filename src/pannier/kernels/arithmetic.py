@@ -94,7 +94,7 @@ class Arithmetic:
         return scale.view(scale.code.words).pick(lane // 2 * 2 for lane in range(2 * len(scale)))
 
     def step(self, total: Value | None, weights: Value, inputs: Value) -> Value:
-        """Add a step's products to a part's sum, if it has one yet. All three come as floats, whatever they hold."""
+        """Add a step's products to a part's sum, if it has one yet. All three may come as any type of vector."""
         code, intrinsic = weights.code, self.instructions.byte_product
         match self.kind:
             case "floats":

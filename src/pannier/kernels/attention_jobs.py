@@ -1,11 +1,13 @@
 """Dividing attention into items."""
 
 import array
+import math
 import struct
 from typing import NamedTuple
 
 from pannier.kernels import attention
-from pannier.kernels.attention import CACHE_TYPES, LISTING_BYTES, SCORES_BYTES, Heads
+from pannier.kernels.attention import LISTING_BYTES, SCORES_BYTES, Heads
+from pannier.kernels.cache_tile import CACHE_TYPES
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.jobs import SCRATCH_BYTES, Job, Memory, pieces
@@ -13,7 +15,6 @@ from pannier.kernels.softmax import LOG2_E, State
 from pannier.kernels.tiling import Tiles
 
 _ITEM_QUERIES = 256  # for whom a tile is converted once; more would fall out of the second cache
-_RUN_WIDTH = 512  # numbers of a cell that an item reads in one piece, where it can. Memory is slow at shorter ones
 _ITEMS_PER_THREAD = 4
 _LEAST_SPLIT_TILES = 2
 
@@ -53,10 +54,10 @@ class Division(NamedTuple):
 
 
 def best_for(heads: Heads, available: list[InstructionSet]) -> InstructionSet | None:
-    """The first whose vectors divide a value."""
+    """The first whose vectors divide a key and a value."""
     if heads.key_width % 8 or not {heads.key_type, heads.value_type} <= CACHE_TYPES.keys():
         return None
-    return next((each for each in available if heads.value_width % each.lanes == 0), None)
+    return next((each for each in available if math.gcd(heads.key_width, heads.value_width) % each.lanes == 0), None)
 
 
 def divide(layer: Layer, state_bytes: int, tiles: int, memory: Memory) -> Division | None:
@@ -65,8 +66,9 @@ def divide(layer: Layer, state_bytes: int, tiles: int, memory: Memory) -> Divisi
     if not (most := min(room, max(layer.group, _ITEM_QUERIES)) // layer.group):
         return None
     tokens = pieces(layer.tokens, pieces(layer.tokens, most))
-    heads = max(1, min(most // tokens, _RUN_WIDTH // layer.heads.key_width))
-    heads = pieces(layer.kv_heads, pieces(layer.kv_heads, heads))
+    # An item takes all the heads that it can, since a cell has them side by side. But a short cache has too few splits.
+    fewest_items = pieces(memory.threads, pieces(layer.tokens, tokens) * pieces(tiles, 2 * _LEAST_SPLIT_TILES))
+    heads = pieces(layer.kv_heads, max(fewest_items, pieces(layer.kv_heads, most // tokens)))
     units = pieces(layer.tokens, tokens) * pieces(layer.kv_heads, heads)
     wanted = 1 if memory.threads == 1 else pieces(_ITEMS_PER_THREAD * memory.threads, units)
     fitting = memory.shared_bytes // (units * tokens * heads * layer.group * state_bytes)

@@ -179,7 +179,7 @@ class Code:
 
     def prefetch(self, address: Value) -> None:
         """It is no fault if nothing is there."""
-        flags = (self.constant(I32, each) for each in (0, 2, 1))  # to read, into the second cache, as data
+        flags = (self.constant(I32, each) for each in (0, 3, 1))  # to read, into every cache, as data
         self.call("llvm.prefetch.p0", VOID, Value(self, self._pointer(address)), *flags)
 
     def count_off(self, address: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The kernel that multiplies weights by rounded inputs.
+"""The product of weights and the rounded inputs of many tokens.
 
 The weights stay as the GGUF has them. A *panel* of rows is unpacked into the first cache, a *span* of blocks at a time,
 and there it serves every token. Meanwhile the next panel is prefetched at an even pace, so memory never rests.
@@ -37,9 +37,9 @@ def panel_rows(arithmetic: Arithmetic) -> int:
     return arithmetic.instructions.groups * arithmetic.instructions.lanes
 
 
-def product(arithmetic: Arithmetic) -> Code:
-    code, given, item, scratch = start_kernel(arithmetic.instructions, Arguments[Value])
-    run, first_row = item // given.row_items, item % given.row_items * given.item_rows
+def item_of(given: Arguments[Value], item: Value) -> tuple[Value, Value, Value, Value, Value]:
+    """An item's matrix, its first row and their end, and its first slot and their number."""
+    code, run, first_row = item.code, item // given.row_items, item % given.row_items * given.item_rows
     weights, first = Variable(given.weights), Variable(run * given.run_slots)
     count = Variable((given.slots - first).min(given.run_slots))
     with code.when(given.runs.differs(0)):
@@ -47,8 +47,14 @@ def product(arithmetic: Arithmetic) -> Code:
         weights.set(weights + code.load(I64, place + routing.EXPERT) * given.expert_bytes)
         first.set(code.load(I64, place + routing.FIRST))
         count.set(code.load(I64, place + routing.COUNT))
+    return weights, first_row, (first_row + given.item_rows).min(given.rows), first, count
+
+
+def product(arithmetic: Arithmetic) -> Code:
+    code, given, item, scratch = start_kernel(arithmetic.instructions, Arguments[Value])
+    weights, first_row, end_row, first, count = item_of(given, item)
     size = panel_rows(arithmetic)
-    with code.when(count > 0), code.loop(first_row, (first_row + given.item_rows).min(given.rows), size) as next_row:
+    with code.when(count > 0), code.loop(first_row, end_row, size) as next_row:
         row = next_row.min(given.rows - size)  # a last panel that is short does some rows again
         panel = _Panel(arithmetic, given, weights + row * given.row_bytes, count, scratch)
         with code.loop(0, given.blocks, given.span) as start:
@@ -95,6 +101,7 @@ class _Panel:
 
         def tile(first: Value, tokens: int) -> None:
             starts = [inputs + (first + token) * stride for token in range(tokens)]
+            self._inputs_ahead = Variable(starts[-1] + stride)  # the next tile's
             self._tile(starts, blocks, self.sums + first * (4 * self._rows))
 
         with code.loop(0, self._slots - left, most) as first:
@@ -155,22 +162,27 @@ class _Panel:
     def _part(
         self, weights: list[Value], tokens: list[Value], part: Value, starts: Sequence[Value | None]
     ) -> list[Value]:
-        steps = self._arithmetic.steps // self._arithmetic.weights.parts
-        lines = pieces(self._part_share, LINE_BYTES)
-        weights = [each + part * (steps * self._code.vector_bytes) for each in weights]
+        code, arithmetic, groups = self._code, self._arithmetic, self._groups
+        steps = arithmetic.steps // arithmetic.weights.parts
+        inputs_share = len(tokens) * arithmetic.inputs.size // arithmetic.weights.parts
+        wanted = [self._ahead + offset for offset in range(0, self._part_share, LINE_BYTES)]
+        if arithmetic.weights.parts > 1:  # with other types this costs more than it gains
+            wanted += [self._inputs_ahead + offset for offset in range(0, inputs_share, LINE_BYTES)]
+        weights = [each + part * (steps * code.vector_bytes) for each in weights]
         tokens = [each + part * (4 * steps) for each in tokens]
         before, sums = list(starts), list[Value]()
         for step in range(steps):
-            for line in range(step, lines, steps):
-                self._code.prefetch(self._ahead + line * LINE_BYTES)
+            for address in wanted[step::steps]:
+                code.prefetch(address)
             vectors, sums = self._vectors(weights, step), []
-            for token in tokens:
+            for index, token in enumerate(tokens):
                 inputs = self._everywhere(token + 4 * step)
                 sums += [
-                    self._arithmetic.step(before[len(sums) + group], each, inputs) for group, each in enumerate(vectors)
+                    arithmetic.step(before[index * groups + group], each, inputs) for group, each in enumerate(vectors)
                 ]
             before = list(sums)
         self._ahead.set(self._ahead + self._part_pace)
+        self._inputs_ahead.set(self._inputs_ahead + inputs_share)
         return sums
 
     def _pairs(self, weights: list[Value], index: int, tokens: list[Value], offset: int) -> list[tuple[Value, Value]]:

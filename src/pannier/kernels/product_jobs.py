@@ -5,9 +5,11 @@ from typing import NamedTuple
 from pannier.kernels import product, rounding, routing
 from pannier.kernels.arithmetic import Arithmetic
 from pannier.kernels.compiling import Compiler
+from pannier.kernels.direct_product import MOST_TOKENS, direct_product
 from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
 
-_SPAN_BYTES = 22 << 10  # unpacked. It leaves a third of the first cache to the inputs
+_SPAN_BYTES = 12 << 10  # unpacked. It leaves most of the first cache to the inputs
+_RUN_SLOTS = 256  # at most
 _ITEMS_PER_THREAD = 8  # so that a thread that is held up makes the others wait little
 _LEAST_ITEM_BYTES = 384 << 10  # of weights, for one token. Each item's first panel comes without having been prefetched
 _LEAST_ROUNDING = 4096  # inputs in an item
@@ -48,12 +50,14 @@ def divide(rows: int, row_bytes: int, panel: int, runs: int, run_slots: int, thr
     """The rows of an item."""
     worthwhile = runs * rows * row_bytes * pieces(run_slots, 4) // (_LEAST_ITEM_BYTES * threads)
     items = threads * max(1, min(_ITEMS_PER_THREAD, worthwhile))
-    return panel * pieces(pieces(rows, panel), pieces(items, runs))
+    panels = pieces(pieces(rows, panel), pieces(items, runs))
+    # Streams that are a power of two apart would push each other out of the cache.
+    return panel * (panels | 1 if run_slots <= MOST_TOKENS and panels >= 16 else panels)
 
 
 def run_slots(slots: int, panels: int, tile: int, threads: int) -> int:
     """How many tokens share a panel once it is unpacked. Few rows give many threads enough items only in more runs."""
-    runs = max(pieces(slots, routing.RUN_SLOTS // tile * tile), min(slots // 32, pieces(4 * threads, panels)))
+    runs = max(pieces(slots, _RUN_SLOTS // tile * tile), min(slots // 32, pieces(4 * threads, panels)))
     return tile * pieces(pieces(slots, runs), tile)
 
 
@@ -62,8 +66,9 @@ def jobs(
 ) -> list[Job]:
     """A batch that the shared memory is too small for goes in passes. If one token does not fit, there are no jobs."""
     blocks = matrix.width // arithmetic.weights.block
-    block_bytes = 4 * product.panel_rows(arithmetic) * arithmetic.vectors
-    span = pieces(blocks, pieces(blocks, max(1, _SPAN_BYTES // block_bytes)))
+    direct = pieces(batch.tokens * batch.used, matrix.experts) <= MOST_TOKENS // (2 if batch.choices else 1)
+    longest = blocks if direct else max(1, _SPAN_BYTES // (4 * product.panel_rows(arithmetic) * arithmetic.vectors))
+    span = pieces(blocks, pieces(blocks, longest))
     slot_bytes = pieces(blocks, span) * span * arithmetic.inputs.size
     tables = routing.ROUTE_BYTES + routing.RUN_BYTES if batch.choices else 0
     if not (room := (memory.shared_bytes - whole_lines(1)) // (batch.used * (slot_bytes + tables))):
@@ -72,24 +77,33 @@ def jobs(
     for first in range(0, batch.tokens, size):
         choices = batch.choices and batch.choices.from_token(first)
         part = Batch(batch.inputs.from_token(first), min(size, batch.tokens - first), choices, batch.used)
-        made += _pass(compiler, memory, arithmetic, matrix, part, outputs.from_token(first), span)
+        made += _pass(compiler, memory, arithmetic, matrix, part, outputs.from_token(first), span, direct)
     return made
 
 
 def _pass(
-    compiler: Compiler, memory: Memory, arithmetic: Arithmetic, matrix: Matrix, batch: Batch, outputs: Rows, span: int
+    compiler: Compiler,
+    memory: Memory,
+    arithmetic: Arithmetic,
+    matrix: Matrix,
+    batch: Batch,
+    outputs: Rows,
+    span: int,
+    direct: bool,
 ) -> list[Job]:
-    instructions, panel = arithmetic.instructions, product.panel_rows(arithmetic)
+    instructions = arithmetic.instructions
+    panel = instructions.lanes if direct else product.panel_rows(arithmetic)
     slots, blocks, made = batch.tokens * batch.used, matrix.width // arithmetic.weights.block, []
-    routes = runs = 0
-    rounded = memory.shared
+    routes, runs, rounded = 0, 0, memory.shared
     if batch.choices:
-        run_count = min(slots, matrix.experts + slots // routing.RUN_SLOTS)
-        run_size = pieces(slots, run_count)
+        run_size = MOST_TOKENS if direct else _RUN_SLOTS
+        run_count = min(slots, matrix.experts + slots // run_size)
         routes, runs = memory.shared, memory.shared + slots * routing.ROUTE_BYTES
         rounded = whole_lines(runs + slots * routing.RUN_BYTES)
         sizes = batch.tokens, batch.used, matrix.experts, matrix.rows
-        sorting = routing.Arguments(*batch.choices[:2], *batch.inputs, *outputs, *sizes, routes, runs, run_count)
+        sorting = routing.Arguments(
+            *batch.choices[:2], *batch.inputs, *outputs, *sizes, routes, runs, run_size, run_count
+        )
         made.append(Job(compiler.address(routing.routing, instructions), 1, memory, sorting))
     else:
         run_size = run_slots(slots, matrix.rows // panel, arithmetic.tile_tokens, memory.threads)
@@ -100,10 +114,14 @@ def _pass(
     arguments = rounding.Arguments(*batch.inputs[:2], routes, rounded, slots, blocks, span, item_slots)
     made.append(Job(kernel, pieces(slots, item_slots), memory, arguments))
 
-    item_rows = divide(matrix.rows, matrix.row_bytes, panel, run_count, min(slots, run_size), memory.threads)
+    item_rows = divide(matrix.rows, matrix.row_bytes, panel, run_count, pieces(slots, run_count), memory.threads)
     row_items = pieces(matrix.rows, item_rows)
     weights = matrix.address, matrix.row_bytes, matrix.expert_bytes, matrix.rows, blocks, span
-    multiplying = product.Arguments(
-        *weights, rounded, slots, *outputs[:2], routes, runs, run_size, item_rows, row_items
-    )
-    return [*made, Job(compiler.address(product.product, arithmetic), run_count * row_items, memory, multiplying)]
+    division = routes, runs, run_size, item_rows, row_items
+    kernel = compiler.address(direct_product if direct else product.product, arithmetic)
+    return [
+        *made,
+        Job(
+            kernel, run_count * row_items, memory, product.Arguments(*weights, rounded, slots, *outputs[:2], *division)
+        ),
+    ]

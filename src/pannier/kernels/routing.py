@@ -9,7 +9,6 @@ from pannier.kernels.code import F32, I32, I64, Code, Value, Variable
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.jobs import start_kernel
 
-RUN_SLOTS = 256  # at most
 # The fields of a slot's route, which are addresses, and those of a run.
 INPUT, OUTPUT, ROUTE_BYTES = 0, 8, 16
 EXPERT, FIRST, COUNT, RUN_BYTES = 0, 8, 16, 24
@@ -32,6 +31,7 @@ class Arguments[N](NamedTuple):
     rows: N
     routes: N
     runs: N
+    run_slots: N  # at most
     most_runs: N  # those that are not needed are made empty
 
 
@@ -78,8 +78,8 @@ def _make_runs(code: Code, given: Arguments[Value], counters: Value) -> None:
         place = counters + (expert + 1) * 8
         stop = start + code.load(I64, place)
         code.store(start, place)
-        with code.loop(start, stop, RUN_SLOTS) as first:
-            for field, value in (EXPERT, expert), (FIRST, first), (COUNT, (stop - first).min(RUN_SLOTS)):
+        with code.loop(start, stop, given.run_slots) as first:
+            for field, value in (EXPERT, expert), (FIRST, first), (COUNT, (stop - first).min(given.run_slots)):
                 code.store(value, run + field)
             run.set(run + RUN_BYTES)
         start.set(stop)

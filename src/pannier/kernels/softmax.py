@@ -17,7 +17,7 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's exponent field for th
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """Where a query has what it has gathered. First come the weighted values, then three vectors, then the query."""
+    """Where a query has what it has gathered. First come the weighted values, then two vectors, then the query."""
 
     key_width: int
     value_width: int
@@ -34,13 +34,8 @@ class State:
         return self.most + 4 * self.lanes
 
     @property
-    def rescale(self) -> int:
-        """What the last tile's scores ask the earlier values to be multiplied by."""
-        return self.total + 4 * self.lanes
-
-    @property
     def query(self) -> int:
-        return self.rescale + 4 * self.lanes
+        return self.total + 4 * self.lanes
 
     @property
     def size(self) -> int:
@@ -56,7 +51,7 @@ class State:
             code.store(scaled, state + offset + self.query)
 
     def weigh(self, state: Value, scores: Value, seen: Value, cap: Value | None) -> None:
-        """Turn a tile's scores into weights, where they are."""
+        """Turn a tile's scores into weights, where they are, and scale what was gathered before to match."""
         code = state.code
         places = [scores + offset for offset in range(0, 4 * TILE_CELLS, code.vector_bytes)]
         found = [code.load(code.floats, place) for place in places]
@@ -71,8 +66,11 @@ class State:
         for weight, place in zip(weights, places, strict=True):
             code.store(weight, place)
         total = code.load(code.floats, state + self.total).times_plus(rescale, functools.reduce(operator.add, weights))
-        for value, offset in (most, self.most), (total, self.total), (rescale, self.rescale):
-            code.store(value, state + offset)
+        code.store(total, state + self.total)
+        with code.when(most[0] > before[0]):
+            code.store(most, state + self.most)
+            for place in (state + offset for offset in range(0, self.most, code.vector_bytes)):
+                code.store(code.load(code.floats, place) * rescale, place)
 
     def merge(self, state: Value, other: Value) -> None:
         """Add what the same query has gathered from other cells."""
@@ -80,7 +78,7 @@ class State:
         ours, theirs = (code.load(code.floats, each + self.most) for each in (state, other))
         most = ours.max(theirs)
         ours, theirs = _power_of_two(ours - most), _power_of_two(theirs - most)
-        with code.loop(0, self.rescale, code.vector_bytes) as offset:
+        with code.loop(0, self.query, code.vector_bytes) as offset:
             added = code.load(code.floats, other + offset) * theirs
             code.store(code.load(code.floats, state + offset).times_plus(ours, added), state + offset)
         code.store(most, state + self.most)

@@ -16,13 +16,13 @@ class Tiles:
     def __init__(self, tokens: int, most_cells: int) -> None:
         self.capacity = -(-most_cells // TILE_CELLS)
         self.count = np.zeros(1, np.int64)
-        self.cells = np.zeros(self.capacity * TILE_CELLS, np.int32)
+        self.cells = np.zeros((self.capacity + 1) * TILE_CELLS, np.int32)  # kernels prefetch a tile beyond the last
         self.seen = np.zeros((tokens, self.capacity), np.uint64)  # by token and tile, a bit for each cell
         self.addresses = self.count.ctypes.data, self.cells.ctypes.data, self.seen.ctypes.data
 
     def show_all(self, cells: int) -> None:
         self._list(np.arange(cells))
-        self.seen[:] = np.packbits(np.arange(len(self.cells)) < cells, bitorder="little").view(np.uint64)
+        self.seen[:] = np.packbits(np.arange(self.capacity * TILE_CELLS) < cells, bitorder="little").view(np.uint64)
 
     def show(self, rows: NDArray[np.integer], mask: NDArray[np.floating[Any]]) -> bool:
         """False if the mask has anything but 0 and minus infinity, which tiles cannot express.

@@ -91,19 +91,24 @@ def _f32(block: Block) -> None:
             block.put(step + index, words.view(words.code.floats))
 
 
-def _sixteen_bits(block: Block, low_half: Callable[[Value], Value]) -> None:
-    for step in 0, 8:
-        for index, words in enumerate(block.read(2 * step)):
-            block.put(step + 2 * index, low_half(words))
-            block.put(step + 2 * index + 1, low_half(words >> 16))
+def _sixteen_bits(block: Block, floats: Callable[[Value], Sequence[Value]]) -> None:
+    for first in 0, 8:
+        for pair, words in enumerate(block.read(2 * first)):
+            for step, each in enumerate(floats(words), first + 2 * pair):
+                block.put(step, each)
 
 
 def _f16(block: Block) -> None:
-    _sixteen_bits(block, _half)
+    def floats(words: Value) -> list[Value]:
+        count = len(words)
+        parted = words.view(words.code.words).pick([*range(0, 2 * count, 2), *range(1, 2 * count, 2)]).pinned()
+        return [parted.pick(range(first, first + count)).view(vector(F16, count)).to(F32) for first in (0, count)]
+
+    _sixteen_bits(block, floats)
 
 
 def _bf16(block: Block) -> None:
-    _sixteen_bits(block, lambda words: (words << 16).view(words.code.floats))
+    _sixteen_bits(block, lambda words: [each.view(words.code.floats) for each in (words << 16, words >> 16 << 16)])
 
 
 def _q8_0(block: Block) -> None:
@@ -167,15 +172,13 @@ def _q4_k_or_q5_k(block: Block, offset: int, zero: int) -> None:
     if zero:
         minima = [scale.to(F32).times_plus(factor * zero, each) for scale, each in zip(scales, minima, strict=True)]
     block.put_scales(factor, scales, minima)
-    for first_step in 0, 4:
-        fifth = block.read(16 + 4 * first_step) if zero else []
-        for pair in range(4):
-            for index, words in enumerate(block.read(offset + 32 * pair + 4 * first_step)):
+    fifth = block.read(16) + block.read(32) if zero else []
+    for pair in range(4):
+        for first_step in 0, 4:
+            for index, words in enumerate(block.read(offset + 32 * pair + 4 * first_step), first_step):
                 for part in 2 * pair, 2 * pair + 1:
                     values = _bits(words, part % 2 * 4, 4)
-                    block.put(
-                        8 * part + first_step + index, values | _bits(fifth[index], part, 1, 4) if zero else values
-                    )
+                    block.put(8 * part + index, values | _bits(fifth[index], part, 1, 4) if zero else values)
 
 
 def _q4_k(block: Block) -> None:

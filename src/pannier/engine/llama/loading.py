@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
-from pannier.engine.llama import acceleration, cpp, devices, log, logged_sizes
+from pannier.engine.llama import acceleration, cpp, devices, huge_pages, log, logged_sizes
 from pannier.engine.llama.library import Pointer, ffi, lib, text
 from pannier.engine.llama.model import Model
 from pannier.engine.llama.names import type_named
@@ -53,6 +53,8 @@ def load_model(
             pointer = lib.llama_model_load_from_splits(shards, len(shards), params)
     if not pointer:
         raise failure("the model", captured.complaints, placement)
+    if not dry:
+        huge_pages.gather_soon((files.weights, *files.more_weights))
     return Model(pointer, files, placement, logged_sizes.kept(captured.text), kept)
 
 

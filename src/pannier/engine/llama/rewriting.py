@@ -1,13 +1,13 @@
 """Giving ggml's threads Pannier's kernels to run, in place of a graph's products and attention."""
 
-import mmap
 from collections.abc import Callable
 
+import numpy as np
 from cachetools import LRUCache
 
 from pannier.engine.llama import graphs, operations
 from pannier.engine.llama.graphs import Builder, Graph, Tensor
-from pannier.engine.llama.library import address, ffi
+from pannier.engine.llama.library import ffi
 from pannier.engine.llama.names import operation_named
 from pannier.engine.llama.operations import Sight
 from pannier.kernels import attention_jobs, instructions, jobs, product_jobs
@@ -53,8 +53,8 @@ class Rewriter:
 
     def _allocate(self, threads: int) -> None:
         """Only as much of it as is used is ever committed."""
-        self._mapping = ffi.from_buffer(mmap.mmap(-1, self._shared_bytes + threads * jobs.SCRATCH_BYTES))
-        scratch = address(self._mapping)
+        self._block = np.empty(jobs.whole_lines(1) + threads * jobs.SCRATCH_BYTES + self._shared_bytes, np.uint8)
+        scratch = jobs.whole_lines(self._block.ctypes.data)
         self._memory = Memory(threads, scratch, scratch + threads * jobs.SCRATCH_BYTES, self._shared_bytes)
         self._rewrites.clear()
         self._latest.clear()
