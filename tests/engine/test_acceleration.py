@@ -103,7 +103,7 @@ def test_mask_with_biases_is_left_to_ggml(hidden, ours):
     pairs = (F32, queries), (F16, keys), (F16, keys), (F16, mask)
     sources = [builder.tensor(kind, array.ctypes.data, array.shape[::-1]) for kind, array in pairs]
     node = builder.node("flash_attn_ext", result.ctypes.data, *sources, 0.1, 0, 0)
-    rewriter = rewriting.Rewriter(acceleration.compiler(), lambda _: True, 1 << 20)
+    rewriter = rewriting.Rewriter(acceleration.compiler(), lambda *_: True, 1 << 20)
 
     chosen = rewriter.choose(graphs.with_nodes(None, [node]), 2)
     lib.ggml_backend_graph_compute(graphs.new_backend(threads=3), chosen)  # one more than the rewriter expects
@@ -119,9 +119,9 @@ def test_contest_is_held_once_and_its_result_decides(tmp_path, monkeypatch):
     monkeypatch.setattr(contests, "speed_up", lambda *given: speed_ups.append(real(*given)) or speed_ups[-1])
     wins = acceleration.wins.__wrapped__
 
-    wins(WEIGHT_TYPES["q4_K"])
+    wins(WEIGHT_TYPES["q4_K"], True)
     (remembered,) = tmp_path.glob("speed-up-*")
-    verdicts = [remembered.write_text(figure) and wins(WEIGHT_TYPES["q4_K"]) for figure in ("0.9", "2")]
+    verdicts = [remembered.write_text(figure) and wins(WEIGHT_TYPES["q4_K"], True) for figure in ("0.9", "2")]
 
     assert len(speed_ups) == 1
     assert verdicts == [False, True]

@@ -126,9 +126,10 @@ class Value:
         return combine(self.pick(range(half)), self.pick(range(half, 2 * half))).fold(combine, lanes)
 
     def pinned(self) -> Value:
-        """The same vector, which LLVM must compute here. It would reorder a long sum until the registers ran out."""
-        shape, constraint = ir.FunctionType(self.type, [self.type]), f"={self.code.instructions.register},0"
-        return Value(self.code, self.code.builder.asm(shape, "", constraint, [self.raw], side_effect=True))
+        """The same value, which LLVM must compute here. It would reorder a long sum until the registers ran out."""
+        register = self.code.instructions.register if isinstance(self.type, ir.VectorType) else "r"
+        shape = ir.FunctionType(self.type, [self.type])
+        return Value(self.code, self.code.builder.asm(shape, "", f"={register},0", [self.raw], side_effect=True))
 
 
 class Variable(Value):

@@ -12,7 +12,7 @@ from pannier.kernels.code import F32, I32, LINE_BYTES, Code, Value, Variable, co
 from pannier.kernels.jobs import pieces, start_kernel
 from pannier.kernels.product import Arguments, item_of
 
-MOST_TOKENS = 4
+FEW_TOKENS = 4
 _AHEAD_BYTES = 512  # in each stream
 
 
@@ -22,7 +22,7 @@ def direct_product(arithmetic: Arithmetic) -> Code:
     weights, first_row, end_row, first_slot, slots = item_of(given, item)
     apart = (end_row - first_row) // code.lanes  # rows. If some are left over, the lanes' stretches overlap
     kind, size = arithmetic.weights, arithmetic.inputs.size
-    for tokens in range(1, MOST_TOKENS + 1):
+    for tokens in range(1, FEW_TOKENS + 1):
         with code.when(slots.equals(tokens)), code.loop(first_row, end_row - apart * (code.lanes - 1)) as row:
             totals = [Variable(code.constant(code.floats, 0)) for _ in range(tokens)]
             with code.loop(0, given.blocks) as block:

@@ -88,8 +88,8 @@ class _Panel:
     def unpack(self, start: Value, blocks: Value) -> None:
         code, kind, row_bytes = self._code, self._arithmetic.weights, self._given.row_bytes
         with code.loop(0, self._groups) as group, code.loop(0, blocks) as block:
-            source = self._weights + group * code.lanes * row_bytes + (start + block) * kind.block_bytes
-            target = self._unpacked + (block * self._groups + group) * self._group_bytes
+            source = (self._weights + group * code.lanes * row_bytes + (start + block) * kind.block_bytes).pinned()
+            target = (self._unpacked + (block * self._groups + group) * self._group_bytes).pinned()
             share = self._block_share // self._groups
             kind.unpack(_Unpacking(self._arithmetic, source, row_bytes, target, self._ahead, share))
             self._ahead.set(self._ahead + share)
@@ -117,7 +117,7 @@ class _Panel:
         with code.loop(0, blocks) as block:
             start = self._unpacked + block * (self._groups * self._group_bytes)
             weights = [start + group * self._group_bytes for group in range(self._groups)]
-            tokens = [each + block * arithmetic.inputs.size for each in inputs]
+            tokens = [(each + block * arithmetic.inputs.size).pinned() for each in inputs]
             results = self._block(weights, tokens, totals)
             for total, result in zip(totals, results, strict=True):
                 total.set(result)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pannier.kernels import product, rounding, routing
 from pannier.kernels.arithmetic import Arithmetic
 from pannier.kernels.compiling import Compiler
-from pannier.kernels.direct_product import MOST_TOKENS, direct_product
+from pannier.kernels.direct_product import FEW_TOKENS, direct_product
 from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
 
 _SPAN_BYTES = 12 << 10  # unpacked. It leaves most of the first cache to the inputs
@@ -46,13 +46,18 @@ def suits(arithmetic: Arithmetic, matrix: Matrix) -> bool:
     return matrix.rows >= product.panel_rows(arithmetic) and matrix.width % arithmetic.weights.block == 0
 
 
+def has_few_tokens(matrix: Matrix, batch: Batch) -> bool:
+    """For each matrix. Experts get uneven shares, so their mean must be lower."""
+    return pieces(batch.tokens * batch.used, matrix.experts) <= (FEW_TOKENS // 2 if batch.choices else FEW_TOKENS)
+
+
 def divide(rows: int, row_bytes: int, panel: int, runs: int, run_slots: int, threads: int) -> int:
     """The rows of an item."""
     worthwhile = runs * rows * row_bytes * pieces(run_slots, 4) // (_LEAST_ITEM_BYTES * threads)
     items = threads * max(1, min(_ITEMS_PER_THREAD, worthwhile))
     panels = pieces(pieces(rows, panel), pieces(items, runs))
     # Streams that are a power of two apart would push each other out of the cache.
-    return panel * (panels | 1 if run_slots <= MOST_TOKENS and panels >= 16 else panels)
+    return panel * (panels | 1 if run_slots <= FEW_TOKENS and panels >= 16 else panels)
 
 
 def run_slots(slots: int, panels: int, tile: int, threads: int) -> int:
@@ -66,7 +71,7 @@ def jobs(
 ) -> list[Job]:
     """A batch that the shared memory is too small for goes in passes. If one token does not fit, there are no jobs."""
     blocks = matrix.width // arithmetic.weights.block
-    direct = pieces(batch.tokens * batch.used, matrix.experts) <= MOST_TOKENS // (2 if batch.choices else 1)
+    direct = has_few_tokens(matrix, batch)
     longest = blocks if direct else max(1, _SPAN_BYTES // (4 * product.panel_rows(arithmetic) * arithmetic.vectors))
     span = pieces(blocks, pieces(blocks, longest))
     slot_bytes = pieces(blocks, span) * span * arithmetic.inputs.size
@@ -96,7 +101,7 @@ def _pass(
     slots, blocks, made = batch.tokens * batch.used, matrix.width // arithmetic.weights.block, []
     routes, runs, rounded = 0, 0, memory.shared
     if batch.choices:
-        run_size = MOST_TOKENS if direct else _RUN_SLOTS
+        run_size = FEW_TOKENS if direct else _RUN_SLOTS
         run_count = min(slots, matrix.experts + slots // run_size)
         routes, runs = memory.shared, memory.shared + slots * routing.ROUTE_BYTES
         rounded = whole_lines(runs + slots * routing.RUN_BYTES)

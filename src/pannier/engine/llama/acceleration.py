@@ -37,16 +37,16 @@ def is_on() -> bool:
 
 
 @functools.cache
-def wins(subject: WeightType | Heads, buffer_type: Pointer = None) -> bool:
-    """Against ggml's kernel for weights in this kind of buffer, or else as the file has them. It is timed once."""
-    buffer_type = buffer_type or lib.ggml_backend_cpu_buffer_type()
-    name = digest(subject, text(lib.ggml_backend_buft_name(buffer_type)), capabilities.current_key())
+def wins(subject: WeightType | Heads, few: bool, buffer_type: Pointer | None = None) -> bool:
+    """Against ggml's kernel, for few tokens or for many, and for weights in a buffer that repacks. It is timed once."""
+    buffer_name = buffer_type and text(lib.ggml_backend_buft_name(buffer_type))
+    name = digest(subject, few, buffer_name, capabilities.current_key())
     paths = [folder / f"speed-up-{name}.txt" for folder in compiler().folders]
     with _one_contest:
         for path in paths:
             with suppress(OSError, ValueError):
                 return float(path.read_bytes()) > _WINNING_SPEED_UP
-        speed_up = contests.speed_up(compiler(), subject, buffer_type)
+        speed_up = contests.speed_up(compiler(), subject, few, buffer_type)
         remembering.save_in_one(paths, str(speed_up).encode())
     return speed_up > _WINNING_SPEED_UP
 
@@ -85,7 +85,8 @@ def without_needless_repacking() -> Iterator[None]:
         if not (weights and weights.buffer) or lib.ggml_backend_buffer_is_host(weights.buffer):
             return True
         kind = WEIGHT_TYPES.get(type_name(weights.type))
-        return not (kind and wins(kind) and wins(kind, lib.ggml_backend_buffer_get_type(weights.buffer)))
+        repacking = lib.ggml_backend_buffer_get_type(weights.buffer)
+        return not (kind and all(wins(kind, few, repacking) for few in (True, False)))
 
     _kept = callback(table, "supports_op", supports)
     try:

@@ -106,6 +106,7 @@ size_t ggml_backend_buft_get_alloc_size(buffer_type_p, const struct ggml_tensor 
 buffer_p ggml_backend_buft_alloc_buffer(buffer_type_p, size_t);
 void ggml_backend_buffer_free(buffer_p), ggml_backend_free(backend_p), *ggml_backend_buffer_get_base(buffer_p);
 buffer_type_p ggml_backend_buffer_get_type(buffer_p);
+void ggml_backend_buffer_clear(buffer_p, uint8_t);
 enum ggml_status ggml_backend_tensor_alloc(buffer_p, tensor_p, void *);
 void ggml_backend_tensor_set(tensor_p, const void *, size_t, size_t);
 enum ggml_backend_buffer_usage { GGML_BACKEND_BUFFER_USAGE_COMPUTE = 2 };

@@ -14,11 +14,14 @@ from pannier.kernels import attention_jobs, instructions, jobs, product_jobs
 from pannier.kernels.arithmetic import arithmetic
 from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
+from pannier.kernels.direct_product import FEW_TOKENS
 from pannier.kernels.jobs import Job, Memory
 from pannier.kernels.tiling import Tiles
 from pannier.kernels.weights import WeightType
 
-type Judge = Callable[[WeightType | Heads], bool]  # whether the kernel for these is to be used
+type Judge = Callable[
+    [WeightType | Heads, bool], bool
+]  # whether to use the kernel for these, given whether tokens are few
 
 _PRODUCTS, _ATTENTION = ("MUL_MAT", "MUL_MAT_ID"), "FLASH_ATTN_EXT"
 _REMEMBERED_BYTES = 8 << 20
@@ -100,7 +103,7 @@ class _Rewrite:
             return []
         kind, matrix, batch, outputs = found
         how = arithmetic(kind, self._instructions[0])
-        if not (product_jobs.suits(how, matrix) and self._judge(kind)):
+        if not (product_jobs.suits(how, matrix) and self._judge(kind, product_jobs.has_few_tokens(matrix, batch))):
             return []
         made = product_jobs.jobs(self._compiler, self._memory, how, matrix, batch, outputs)
         before, self._rounded = self._rounded, (node.src[1], made[0].call) if len(made) == 2 else None
@@ -111,7 +114,7 @@ class _Rewrite:
             return []
         layer, sight = found
         suited = attention_jobs.best_for(layer.heads, self._instructions)
-        if not (suited and self._judge(layer.heads)):
+        if not (suited and self._judge(layer.heads, layer.tokens <= FEW_TOKENS)):
             return []
         if sight not in self.tiles:
             self.tiles[sight] = tiles = sight.new_tiles()

@@ -31,7 +31,7 @@ def check_graph_hooks(made: Toys) -> None:
 
 def _check_kernels(made: Toys) -> None:
     """A prefill and small batches, on new graphs and reused ones, whether or not the kernels win here."""
-    rewriter = Rewriter(acceleration.compiler(), lambda _: True, acceleration.LEAST_WORKSPACE_BYTES)
+    rewriter = Rewriter(acceleration.compiler(), lambda *_: True, acceleration.LEAST_WORKSPACE_BYTES)
     replaced, hooks, start = set[str](), [], 0
 
     def watch(graph: Graph) -> Graph:
