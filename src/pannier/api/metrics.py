@@ -112,13 +112,14 @@ class _FleetCollector(Collector):
         yield from self._by_model()
 
     def _by_model(self) -> Iterator[Metric]:
-        labels = ["model", "node"] if self._fleet.serving else ["model"]
+        is_cluster = any(self._fleet.serving)  # a single machine's node has no name
+        labels = ["model", "node"] if is_cluster else ["model"]
         running = GaugeMetricFamily("pannier_running_requests", "Requests that a loaded model holds", labels=labels)
         labels = [*labels, "device"]
         planned = GaugeMetricFamily("pannier_memory_planned_bytes", "Memory in the model's plan", labels=labels)
         used = GaugeMetricFamily("pannier_memory_used_bytes", "Memory that its runner allocated", labels=labels)
         for loaded in self._fleet.loaded():
-            names = [loaded.model.name, loaded.node] if self._fleet.serving else [loaded.model.name]
+            names = [loaded.model.name, loaded.node] if is_cluster else [loaded.model.name]
             running.add_metric(names, loaded.requests)
             for share in loaded.plan.shares:
                 planned.add_metric([*names, share.id], share.total)
