@@ -12,6 +12,7 @@ import httpx
 from tests.support.server import Server, free_port, scratch_environment, wait_until
 
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+_NEW_CONNECTIONS = httpx.Limits(max_keepalive_connections=0)  # some servers close one after a stream, unannounced
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Contender(ExitStack):
     def __init__(self, name, folder, models):
         super().__init__()
         self.name, self.folder, self.models = name, folder, models
-        self.http = self.enter_context(httpx.Client(timeout=1800, trust_env=False, limits=httpx.Limits()))
+        self.http = self.enter_context(httpx.Client(timeout=1800, trust_env=False, limits=_NEW_CONNECTIONS))
         folder.mkdir(parents=True)
 
     def chat(self, messages, tokens, temperature=0.8, model="chat", **fields):

@@ -10,6 +10,7 @@ from pathlib import Path
 from bench import models, peer, table
 from bench.contenders import LlamaServer, Pannier
 from bench.texts import PLACES, SUBJECTS, Texts
+from bench.workloads import scaled
 
 TASKS = (
     *("an LRU cache", "a priority queue", "a trie with prefix search", "a token bucket rate limiter", "a CSV parser"),
@@ -41,11 +42,6 @@ class Prompts(Texts):
             f"Invent four people who know {self._choose(SUBJECTS)} in {self._choose(PLACES)}. "
             f"Answer in JSON: a list `people`, each with {', '.join(FIELDS)}."
         )
-
-
-def scaled(timing, tokens):
-    """Answers stop where the model likes, so their times are scaled to the tokens asked for."""
-    return timing.first_token_s + (timing.seconds - timing.first_token_s) * (tokens - 1) / max(1, timing.tokens - 1)
 
 
 def prose(server, texts):

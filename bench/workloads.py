@@ -17,14 +17,14 @@ def together(server, prompts, tokens):
     return time.perf_counter() - started, timings
 
 
-def _scaled(timing, tokens):
+def scaled(timing, tokens):
     return timing.first_token_s + (timing.seconds - timing.first_token_s) * (tokens - 1) / max(1, timing.tokens - 1)
 
 
 def one_answer(server, texts, tokens=200):
     """One answer of 200 tokens, temperature 0.8"""
     timing = server.chat(texts.story(), tokens)
-    return _scaled(timing, tokens), [timing]
+    return scaled(timing, tokens), [timing]
 
 
 def long_prompt(server, texts):
@@ -98,14 +98,14 @@ def two_turns(server, texts):
     first = server.chat(messages, 4)
     messages.append({"role": "assistant", "content": first.text})
     second = server.chat([*messages, {"role": "user", "content": f"{texts.document(95)}\n{texts.question()}"}], 48)
-    return (first.first_token_s, _scaled(second, 48)), []
+    return (first.first_token_s, scaled(second, 48)), []
 
 
 def deep(server, texts):
     """First token of an unseen 8,000-token prompt
     48 tokens at that depth"""
     timing = server.chat(f"{texts.document(7700)}\n{texts.story()}", 49)
-    return (timing.first_token_s, _scaled(timing, 49) - timing.first_token_s), [timing]
+    return (timing.first_token_s, scaled(timing, 49) - timing.first_token_s), [timing]
 
 
 def short_prompt(server, texts):

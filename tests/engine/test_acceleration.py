@@ -1,17 +1,18 @@
 """The kernels in llama.cpp's own graphs: where they run, that the logits stay, and when they are left out."""
 
+import dataclasses
 from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 
-from pannier.engine.llama import acceleration, contests, graphs, loading, rewriting
+from pannier.engine.llama import acceleration, contests, graphs, huge_pages, loading, rewriting
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.graphs import F16, F32, Builder
 from pannier.engine.llama.library import lib, text
 from pannier.kernels import compiling, instructions, jobs
 from pannier.kernels.weights import WEIGHT_TYPES
-from pannier.planner.plan import ContextShape, Files, Placement
+from pannier.planner.plan import MIB, ContextShape, Files, Placement
 from tests.support import tiny
 from tests.support.logits import Direct
 
@@ -143,3 +144,25 @@ def test_compiled_code_is_kept_where_it_can_be_and_a_damaged_file_is_replaced(tm
     (kept,) = tmp_path.glob("*/write-*.o")
     kept.write_bytes(kept.read_bytes()[:-1])
     assert [load(), load()] == [2, 2]
+
+
+def test_huge_pages_are_asked_for_within_the_weights_but_not_for_a_table_that_is_read_here_and_there():
+    mappings = "".join(
+        f"{start:x}-{end:x} r--s 00000000 fe:00 {inode}    /models/a b\nRss:  4 kB\nVmFlags: rd mr {flag} \n"
+        for start, end, inode, flag in [
+            (MIB, 7 * MIB, 5, ""),
+            (8 * MIB, 12 * MIB, 5, "rr"),
+            (12 * MIB, 16 * MIB, 6, ""),
+        ]
+    )
+
+    assert list(huge_pages.pages(mappings, {5})) == [2 * MIB, 4 * MIB]
+
+
+@pytest.mark.parametrize("few", [False, True])
+def test_kernel_with_other_results_loses_its_contest(few, monkeypatch):
+    right, wrong = WEIGHT_TYPES["q4_0"], dataclasses.replace(WEIGHT_TYPES["q4_0"], zero=7)
+    assert contests.speed_up(acceleration.compiler(), right, few, None) > 0
+
+    monkeypatch.setitem(WEIGHT_TYPES, "q4_0", wrong)
+    assert contests.speed_up(compiling.Compiler([]), wrong, few, None) == 0

@@ -175,6 +175,10 @@ class Code:
     def load(self, kind: Type, address: Value) -> Value:
         return Value(self, self.builder.load(self._pointer(address), typ=kind, align=1))
 
+    def everywhere(self, address: Value) -> Value:
+        """Four bytes in every lane, as floats."""
+        return self.load(F32, address).splat()
+
     def store(self, value: Value, address: Value) -> None:
         self.builder.store(value.raw, self._pointer(address), align=1)
 

@@ -1,16 +1,15 @@
 """The product for a few tokens, whose time is that of reading the weights.
 
-Each vector of weights is multiplied as soon as it is unpacked. Every lane has a stretch of rows to itself, so that memory
-is read in a few long streams, which the processor prefetches best.
+Each vector of weights is multiplied as soon as it is unpacked. Every lane has a stretch of rows to itself, so that
+memory is read in a few long streams, which the processor prefetches best.
 """
 
 from collections.abc import Sequence
 
-from pannier.kernels import routing
 from pannier.kernels.arithmetic import Arithmetic
-from pannier.kernels.code import F32, I32, LINE_BYTES, Code, Value, Variable, columns, vector
+from pannier.kernels.code import I32, LINE_BYTES, Code, Value, Variable, columns, vector
 from pannier.kernels.jobs import pieces, start_kernel
-from pannier.kernels.product import Arguments, item_of
+from pannier.kernels.product import Arguments, item_of, output_of
 
 FEW_TOKENS = 4
 _AHEAD_BYTES = 512  # in each stream
@@ -32,9 +31,7 @@ def direct_product(arithmetic: Arithmetic) -> Code:
                 kind.unpack(multiplying)
                 multiplying.finish()
             for token, total in enumerate(totals):
-                output = routing.address(
-                    given.routes, first_slot + token, routing.OUTPUT, given.outputs, given.output_bytes
-                )
+                output = output_of(given, first_slot + token)
                 for lane in range(code.lanes):
                     code.store(total[lane], output + (row + apart * lane) * 4)
     return code
@@ -76,14 +73,12 @@ class _Multiplying:
 
     def finish(self) -> None:
         arithmetic = self._arithmetic
-        if arithmetic.kind == "floats":
-            for total, done in zip(self._totals, self._done, strict=True):
+        for token, (total, done) in enumerate(zip(self._totals, self._done, strict=True)):
+            if arithmetic.kind == "floats":
                 total.set(total + done)
-        else:
-            for total, done, each in zip(
-                self._totals, self._done, self._numbers(arithmetic.inputs.factor), strict=True
-            ):
-                total.set(arithmetic.as_floats(done).times_plus(self._factor * each, total))
+            else:
+                factor = self._factor * self._code.everywhere(self._inputs[token] + arithmetic.inputs.factor)
+                total.set(arithmetic.as_floats(done).times_plus(factor, total))
 
     def _step(self, step: int, weights: Value) -> None:
         arithmetic, layout, part = self._arithmetic, self._arithmetic.inputs, step // self._steps
@@ -102,4 +97,4 @@ class _Multiplying:
 
     def _numbers(self, offset: int) -> list[Value]:
         """The four bytes at this place in each token's inputs, in every lane."""
-        return [self._code.load(F32, each + offset).splat() for each in self._inputs]
+        return [self._code.everywhere(each + offset) for each in self._inputs]

@@ -50,6 +50,10 @@ def item_of(given: Arguments[Value], item: Value) -> tuple[Value, Value, Value, 
     return weights, first_row, (first_row + given.item_rows).min(given.rows), first, count
 
 
+def output_of(given: Arguments[Value], slot: Value) -> Value:
+    return routing.address(given.routes, slot, routing.OUTPUT, given.outputs, given.output_bytes)
+
+
 def product(arithmetic: Arithmetic) -> Code:
     code, given, item, scratch = start_kernel(arithmetic.instructions, Arguments[Value])
     weights, first_row, end_row, first, count = item_of(given, item)
@@ -62,7 +66,7 @@ def product(arithmetic: Arithmetic) -> Code:
             panel.unpack(start, blocks)
             panel.multiply(given.rounded + (start * given.slots + first * given.span) * arithmetic.inputs.size, blocks)
         with code.loop(0, count) as index:
-            output = routing.address(given.routes, first + index, routing.OUTPUT, given.outputs, given.output_bytes)
+            output = output_of(given, first + index)
             code.store(code.load(vector(F32, size), panel.sums + index * (4 * size)), output + row * 4)
     return code
 
@@ -81,9 +85,8 @@ class _Panel:
         self._ahead = Variable(weights + given.row_bytes * self._rows)
         self._block_share = self._rows * arithmetic.weights.block_bytes // 2
         self._part_share = self._block_share // arithmetic.weights.parts
-        self._part_pace = code.number(self._part_share) // (
-            (slots + (arithmetic.tile_tokens - 1)) // arithmetic.tile_tokens
-        )
+        tiles = (slots + (arithmetic.tile_tokens - 1)) // arithmetic.tile_tokens
+        self._part_pace = code.number(self._part_share) // tiles
 
     def unpack(self, start: Value, blocks: Value) -> None:
         code, kind, row_bytes = self._code, self._arithmetic.weights, self._given.row_bytes
@@ -135,7 +138,9 @@ class _Panel:
             return [total + each for total, each in zip(totals, sums, strict=True)]
 
         def part_sums(part: Value) -> list[Value]:
-            starts = [self._everywhere(each + part * 4 + layout.starts) if layout.zero else None for each in tokens]
+            starts = [
+                self._code.everywhere(each + part * 4 + layout.starts) if layout.zero else None for each in tokens
+            ]
             return self._part(weights, tokens, part, [start for start in starts for _ in weights])
 
         if arithmetic.weights.parts == 1:
@@ -176,7 +181,7 @@ class _Panel:
                 code.prefetch(address)
             vectors, sums = self._vectors(weights, step), []
             for index, token in enumerate(tokens):
-                inputs = self._everywhere(token + 4 * step)
+                inputs = self._code.everywhere(token + 4 * step)
                 sums += [
                     arithmetic.step(before[index * groups + group], each, inputs) for group, each in enumerate(vectors)
                 ]
@@ -188,13 +193,11 @@ class _Panel:
     def _pairs(self, weights: list[Value], index: int, tokens: list[Value], offset: int) -> list[tuple[Value, Value]]:
         """A vector of each group with a number of each token."""
         vectors = self._vectors(weights, index)
-        return [(each, number) for token in tokens for number in [self._everywhere(token + offset)] for each in vectors]
+        numbers = [self._code.everywhere(token + offset) for token in tokens]
+        return [(each, number) for number in numbers for each in vectors]
 
     def _vectors(self, weights: list[Value], index: Value | int) -> list[Value]:
         return [self._code.load(self._code.floats, each + index * self._code.vector_bytes) for each in weights]
-
-    def _everywhere(self, address: Value) -> Value:
-        return self._code.load(F32, address).splat()
 
 
 class _Unpacking:
@@ -204,7 +207,7 @@ class _Unpacking:
         self._code, self._arithmetic, self._target = source.code, arithmetic, target
         self._rows = [source + row_bytes * lane for lane in range(source.code.lanes)]
         self._ahead, self._lines = ahead, list(range(0, size, LINE_BYTES))
-        self._lines_per_read = pieces(len(self._lines), max(1, arithmetic.weights.block_bytes // 16))
+        self._lines_per_read = pieces(len(self._lines), arithmetic.weights.block_bytes // 16)
 
     def read(self, offset: int) -> list[Value]:
         for _ in range(min(self._lines_per_read, len(self._lines))):

@@ -124,9 +124,5 @@ def _pass(
     weights = matrix.address, matrix.row_bytes, matrix.expert_bytes, matrix.rows, blocks, span
     division = routes, runs, run_size, item_rows, row_items
     kernel = compiler.address(direct_product if direct else product.product, arithmetic)
-    return [
-        *made,
-        Job(
-            kernel, run_count * row_items, memory, product.Arguments(*weights, rounded, slots, *outputs[:2], *division)
-        ),
-    ]
+    multiplying = product.Arguments(*weights, rounded, slots, *outputs[:2], *division)
+    return [*made, Job(kernel, run_count * row_items, memory, multiplying)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pannier.kernels.cache_tile import CacheTile
-from pannier.kernels.code import F32, Value, Variable, transposed_in_fours
+from pannier.kernels.code import Value, Variable, transposed_in_fours
 from pannier.kernels.tiling import TILE_CELLS
 
 type Place = Callable[[Value], Value]  # from a query's number in the tile's list to the address of some of its numbers
@@ -31,7 +31,7 @@ def multiply(tile: Value, depth: int, width: int, count: Value, source: Place, t
             for index in (four + each for each in range(4)):
                 row = [code.load(code.floats, tile + offset + index * (4 * width)) for offset in offsets]
                 for each, totals in zip(sources, sums, strict=True):
-                    number = code.load(F32, each + index * 4).splat()
+                    number = code.everywhere(each + index * 4)
                     for total, factor in zip(totals, row, strict=True):
                         total.set(factor.times_plus(number, total))
         for each, totals in zip(targets, sums, strict=True):
@@ -73,7 +73,7 @@ def add_directly(values: CacheTile, count: Value, weights: HeadPlace, target: He
                 [weights(head, each) + cell * 4 for each in queries],
                 [target(head, each) for each in queries],
             )
-            factors = [[code.load(F32, each + 4 * index).splat() for index in range(len(rows))] for each in starts]
+            factors = [[code.everywhere(each + 4 * index) for index in range(len(rows))] for each in starts]
             for first in range(0, values.width, code.lanes):
                 read = [values.read(row, first) for row in rows]
                 for each, numbers in zip(targets, factors, strict=True):

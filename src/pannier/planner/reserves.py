@@ -24,7 +24,7 @@ def reserve(device: Device, driver_bytes: int | None, overhead_bytes: int) -> in
 
 
 def workspace(host: Share, spare_bytes: int) -> int:
-    """What a runner may use to be quicker on the CPU, for rewritten graphs and lanes. Nothing is given up for it."""
+    """What a runner may use to be quicker on the CPU, for kernels and lanes. Nothing is given up for it."""
     return min(WORKSPACE_BYTES, 2 * host.weights, spare_bytes) if host.layers else 0
 
 

@@ -1,4 +1,4 @@
-"""Timing a kernel against ggml's own, on one thread. A contest takes a few tenths of a second."""
+"""Timing a kernel against ggml's own, on one thread. A kernel whose results differ from it loses."""
 
 import math
 import time
@@ -20,19 +20,24 @@ _ROUNDS = 5
 _WIDTH, _ROWS = 2048, 512
 _STREAMED_BYTES = 36 << 20  # for few tokens the weights must come from memory, as a model's do
 _CELLS, _KV_HEADS, _GROUP = 512, 2, 2
-_FILLING = 0x3C  # a byte that makes ordinary numbers in every type
+_TOLERANCE = 0.05  # of the results' norm; both round their inputs
+_PATTERN_BYTES = 65521  # a prime, so that no two rows are alike
 
 
 def speed_up(compiler: Compiler, subject: WeightType | Heads, few: bool, buffer_type: Pointer | None) -> float:
     """ggml's time over ours, for few tokens or for many. With a type of buffer, ggml's weights are repacked in one."""
     contest, batches = _Contest(compiler), (1, FEW_TOKENS) if few else (64,)
     if isinstance(subject, Heads):
-        return geometric_mean(contest.ratio(node, node) for node in (contest.attention(subject, n) for n in batches))
+        return _mean([contest.ratio(node, node) for node in (contest.attention(subject, n) for n in batches)])
     kind = type_named(subject.name)
     shape = _WIDTH, _STREAMED_BYTES // lib.ggml_row_size(kind, _WIDTH) // 64 * 64 if few else _ROWS
     ours = contest.tensor(kind, shape)
     theirs = contest.tensor(kind, shape, buffer_type) if buffer_type else ours
-    return geometric_mean(contest.ratio(contest.product(ours, n), contest.product(theirs, n)) for n in batches)
+    return _mean([contest.ratio(contest.product(ours, n), contest.product(theirs, n)) for n in batches])
+
+
+def _mean(ratios: list[float]) -> float:
+    return geometric_mean(ratios) if all(ratios) else 0
 
 
 class _Contest:
@@ -41,7 +46,7 @@ class _Contest:
         self._backend = ffi.gc(graphs.new_backend(threads=1), lib.ggml_backend_free)
         self._rewriter = Rewriter(compiler, lambda *_: True, 4 << 20)
 
-    def tensor(self, kind: int, shape: tuple[int, ...], buffer_type: Pointer = None, filling: int = _FILLING) -> Tensor:
+    def tensor(self, kind: int, shape: tuple[int, ...], buffer_type: Pointer = None, zeros: bool = False) -> Tensor:
         made, buffer_type = self._builder.tensor(kind, 0, shape), buffer_type or lib.ggml_backend_cpu_buffer_type()
         buffer = lib.ggml_backend_buft_alloc_buffer(
             buffer_type, lib.ggml_backend_buft_get_alloc_size(buffer_type, made)
@@ -50,11 +55,14 @@ class _Contest:
             raise MemoryError
         self._buffers.append(ffi.gc(buffer, lib.ggml_backend_buffer_free))
         lib.ggml_backend_tensor_alloc(buffer, made, lib.ggml_backend_buffer_get_base(buffer))
-        if lib.ggml_backend_buffer_is_host(buffer):
-            lib.ggml_backend_buffer_clear(buffer, filling)
-        else:
-            content = np.full(lib.ggml_nbytes(made), filling, np.uint8)
-            lib.ggml_backend_tensor_set(made, ffi.from_buffer(content), 0, len(content))
+        size, random = lib.ggml_nbytes(made), np.random.default_rng(0)
+        if zeros or kind == F32:
+            pattern = (
+                np.zeros(size, np.uint8) if zeros else random.standard_normal(_PATTERN_BYTES, np.float32).view(np.uint8)
+            )
+        else:  # these bytes make ordinary numbers in every type
+            pattern = random.integers(256, size=_PATTERN_BYTES, dtype=np.uint8) & 0xBF | 0x20
+        lib.ggml_backend_tensor_set(made, ffi.from_buffer(np.resize(pattern, size)), 0, size)
         return made
 
     def product(self, weights: Tensor, tokens: int) -> Tensor:
@@ -65,16 +73,18 @@ class _Contest:
         queries = self.tensor(F32, (heads.key_width, tokens, _KV_HEADS * _GROUP))
         keys = self.tensor(type_named(heads.key_type), (heads.key_width, _CELLS, _KV_HEADS))
         values = self.tensor(type_named(heads.value_type), (heads.value_width, _CELLS, _KV_HEADS))
-        mask = self.tensor(F16, (_CELLS, tokens), filling=0)
+        mask = self.tensor(F16, (_CELLS, tokens), zeros=True)
         result = self.tensor(F32, (heads.value_width, _KV_HEADS * _GROUP, tokens))
-        return self._builder.node("flash_attn_ext", result.data, queries, keys, values, mask, 1, 0, heads.capped)
+        return self._builder.node("flash_attn_ext", result.data, queries, keys, values, mask, 0.005, 0, heads.capped)
 
     def ratio(self, ours: Tensor, theirs: Tensor) -> float:
         """They take turns, and the best time of each counts, so that a busy machine does not decide."""
         candidates = [self._rewriter.choose(graphs.with_nodes(None, [ours]), 1), graphs.with_nodes(None, [theirs])]
-        best = [math.inf, math.inf]
+        best, results = [math.inf, math.inf], {}
         for index in [0, 1] * _ROUNDS:
             started = time.perf_counter()
             lib.ggml_backend_graph_compute(self._backend, candidates[index])
             best[index] = min(best[index], time.perf_counter() - started)
-        return best[1] / best[0]
+            results[index] = graphs.contents((ours, theirs)[index], np.float32).astype(np.float64)
+        agree = np.linalg.norm(results[0] - results[1]) < _TOLERANCE * np.linalg.norm(results[1])
+        return best[1] / best[0] if agree else 0
