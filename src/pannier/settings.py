@@ -188,7 +188,7 @@ class Settings(FromEnvironment):
         True, "PANNIER_SPECULATION", _switch, "on",
         "Draft tokens, from the text or a draft model, where that is faster")
     device_sampling: bool | None = setting(
-        None, "PANNIER_DEVICE_SAMPLING", _switch, "on NVIDIA cards and workers",
+        None, "PANNIER_DEVICE_SAMPLING", _switch, "on workers",
         "Find the likeliest tokens on the device that has the output layer")
     snapshot_memory_bytes: int | None = setting(
         None, "PANNIER_SNAPSHOT_MEMORY", parse_size, "automatic",

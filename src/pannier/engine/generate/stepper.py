@@ -50,7 +50,8 @@ class Stepper:
 
     def __init__(self, context: Context, device_sampling: bool | None) -> None:
         self._context, model = context, context.model
-        wanted = ranker.pays(context) if device_sampling is None else device_sampling
+        # On a CPU numpy is quicker than ggml's top-k, and on a local card the gain has not been measured.
+        wanted = ranker.keeps_rows_remote(context) if device_sampling is None else device_sampling
         possible = capabilities.has(Capability.DEVICE_SAMPLING) and not loading.is_pooling(model)
         self._ranker = Ranker(context) if wanted and possible else None
         on_cards = sum(count for device_id, count in model.placement.layers if not worker_of(device_id))

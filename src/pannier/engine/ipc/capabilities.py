@@ -47,7 +47,7 @@ _LOSSES = {
     Capability.MEMORY_BREAKDOWN: "Memory is estimated on the high side, so fewer layers may go on a GPU.",
     Capability.STAND_INS: "Plans for workers and absent GPUs are estimated on the high side.",
     Capability.PROJECTOR_USAGE: "The first plan of a vision model takes longer, since it loads the projector.",
-    Capability.DEVICE_SAMPLING: "The host reads all logits, which slows many answers at once on a GPU or a worker.",
+    Capability.DEVICE_SAMPLING: "The host reads all logits, which slows many answers at once on a worker.",
     Capability.WORKER_LIMIT: "`pannier worker` does not start.",
 }
 

@@ -14,19 +14,13 @@ from pannier.engine.llama.batch import Rows
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.library import Pointer, callback, ffi, lib
 from pannier.errors import RunnerError
-from pannier.planner.plan import is_cuda, worker_of
+from pannier.planner.plan import worker_of
 
 CANDIDATES = 96  # models ask for a top_k of 20 to 64, and penalties need some to spare
 _NO_SEQUENCE = -2
 
 
-def pays(context: Context) -> bool:
-    """On a CPU, numpy is quicker than ggml's top-k. Other kinds of device have not been measured."""
-    layers = context.model.placement.layers
-    return bool(layers) and (is_cuda(layers[-1][0]) or _rows_stay(context))
-
-
-def _rows_stay(context: Context) -> bool:
+def keeps_rows_remote(context: Context) -> bool:
     """Only on a worker, and only if a batch is one graph: each graph overwrites the logits of the one before."""
     model, layers = context.model, context.model.placement.layers
     splits = model.recurrent or model.metadata("general.architecture").startswith("deepseek4")
@@ -59,7 +53,7 @@ class Ranker:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._count = min(CANDIDATES, context.model.vocabulary_size)
-        self._remote = _rows_stay(context)
+        self._remote = keeps_rows_remote(context)
         self._tensors: tuple[Pointer, Pointer, Pointer] | None = None  # of the latest graph: logits, ids and scores
         self._table = table = ffi.new("struct llama_sampler_i *")
         self._callbacks = (
