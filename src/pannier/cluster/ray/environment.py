@@ -15,6 +15,8 @@ _RAY = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     # Otherwise its processes aim a socket at a public address to learn their own. Each node is told its address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Under `uv run`, it would send the current folder to every node and install that there.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # The planner shares out the devices and the memory.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_memory_monitor_refresh_ms": "0",
