@@ -136,7 +136,7 @@ def test_draining_node_finishes_its_answers_and_leaves_no_process(cluster, weigh
     assert_whole(streams, weights)
     assert node.process.wait(60) == 0 and cluster.head.resumed() == 2
     wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in family), "Ray to end")
-    assert "Node b: Drained; 0 open" in cluster.head.log()
+    wait_until(lambda: "Node b: Drained; 0 open" in cluster.head.log(), "the front to notice")
 
 
 def test_nothing_tried_to_reach_beyond_the_cluster(cluster):
