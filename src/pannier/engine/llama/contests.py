@@ -56,10 +56,10 @@ class _Contest:
         self._buffers.append(ffi.gc(buffer, lib.ggml_backend_buffer_free))
         lib.ggml_backend_tensor_alloc(buffer, made, lib.ggml_backend_buffer_get_base(buffer))
         size, random = lib.ggml_nbytes(made), np.random.default_rng(0)
-        if zeros or kind == F32:
-            pattern = (
-                np.zeros(size, np.uint8) if zeros else random.standard_normal(_PATTERN_BYTES, np.float32).view(np.uint8)
-            )
+        if zeros:
+            pattern = np.zeros(size, np.uint8)
+        elif kind == F32:
+            pattern = random.standard_normal(_PATTERN_BYTES, np.float32).view(np.uint8)
         else:  # these bytes make ordinary numbers in every type
             pattern = random.integers(256, size=_PATTERN_BYTES, dtype=np.uint8) & 0xBF | 0x20
         lib.ggml_backend_tensor_set(made, ffi.from_buffer(np.resize(pattern, size)), 0, size)

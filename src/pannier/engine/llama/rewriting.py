@@ -19,9 +19,8 @@ from pannier.kernels.jobs import Job, Memory
 from pannier.kernels.tiling import Tiles
 from pannier.kernels.weights import WeightType
 
-type Judge = Callable[
-    [WeightType | Heads, bool], bool
-]  # whether to use the kernel for these, given whether tokens are few
+# Whether to use the kernel for these, given whether the tokens are few.
+type Judge = Callable[[WeightType | Heads, bool], bool]
 
 _PRODUCTS, _ATTENTION = ("MUL_MAT", "MUL_MAT_ID"), "FLASH_ATTN_EXT"
 _REMEMBERED_BYTES = 8 << 20
@@ -71,7 +70,10 @@ class Rewriter:
             rewrite = _Rewrite(self._compiler, self._judge, self._memory, with_attention)
             chosen = set(candidates)
             for node in nodes:
-                rewrite.add(node) if node in chosen else rewrite.nodes.append(node)
+                if node in chosen:
+                    rewrite.add(node)
+                else:
+                    rewrite.nodes.append(node)
             rewrite.size += 3 * len(described)  # the new nodes and their jobs take twice as much again
             if rewrite.size <= _REMEMBERED_BYTES:
                 self._rewrites[key] = rewrite
