@@ -23,7 +23,8 @@ def test_kernels_compile_for_the_processor(instructions, processor):
     compiler, how = Compiler([]), arithmetic(WEIGHT_TYPES["mxfp4"], instructions)
     compiler._machine = lambda: llvm.Target.from_triple("x86_64-linux-gnu").create_target_machine(processor, opt=3)
 
-    for code in product.product(how), direct_product.direct_product(how), attention.attention(KINDS[0], instructions):
+    products = product.product(how, False), direct_product.direct_product(how, True)
+    for code in *products, attention.attention(KINDS[0], instructions):
         assert compiler._compile(code, []).startswith(b"\x7fELF")
 
 
@@ -31,10 +32,10 @@ def test_kernels_compile_for_the_processor(instructions, processor):
 def test_products_of_avx_512(name, monkeypatch):
     emulation(monkeypatch)
     rng, how = np.random.default_rng(0), arithmetic(WEIGHT_TYPES[name], emulated(AVX_512))
-    raw, weights = random_weights(rng, how.weights, (1, 77, 768))
-    for tokens in 3, 17:
+    raw, weights = random_weights(rng, how.weights, (1, 80, 768))
+    for tokens, packed in (3, False), (2, True), (17, False):
         inputs = rng.standard_normal((tokens, 1, 768), np.float32)
-        assert_product(multiply(how, raw, inputs), how, weights[None], inputs)
+        assert_product(multiply(how, raw, inputs, packed=packed), how, weights[None], inputs)
 
 
 def test_attention_of_avx_512(monkeypatch):

@@ -47,7 +47,7 @@ def as_rounded(how, inputs):
     return (np.rint(blocks * (1 / factor)) * factor.astype(np.float64)).reshape(inputs.shape)
 
 
-def multiply(how, raw, inputs, choices=None, threads=None, at_start=False):
+def multiply(how, raw, inputs, choices=None, threads=None, at_start=False, packed=False):
     """Weights by expert and row, and inputs by token and choice."""
     threads, used = threads or Threads(2), 1 if choices is None else choices.shape[1]
     raw, inputs = guarded(raw, at_start=at_start), guarded(inputs, at_start=at_start)
@@ -58,6 +58,11 @@ def multiply(how, raw, inputs, choices=None, threads=None, at_start=False):
         return Rows(array.ctypes.data, array.strides[0], array.strides[1] * (array.shape[1] > 1))
 
     matrix = Matrix(raw.ctypes.data, inputs.shape[2], raw.shape[1], raw.strides[1], len(raw), raw.strides[0])
+    if packed:
+        copy = guarded(np.zeros_like(raw), at_start=at_start)
+        count, target = threads.memory.threads, copy.ctypes.data
+        threads.run([product_jobs.packing_job(compiler(), count, how.weights, how.instructions, matrix, target)])
+        matrix, raw[:] = matrix._replace(address=target, packed=True), 0
     batch = Batch(rows(inputs), len(inputs), None if choices is None else rows(choices), used)
     made = product_jobs.jobs(compiler(), threads.memory, how, matrix, batch, rows(outputs))
     for _ in range(2):  # a job must be ready to run again
@@ -86,6 +91,21 @@ def test_random_shapes_with_ragged_edges(how):
 
 
 @each_arithmetic(*WEIGHT_TYPES)
+def test_packed_weights_give_the_same_products(how):
+    """To the bit, but for 5 and 6 tokens, which take another kernel once the weights are packed."""
+    rng = np.random.default_rng(5)
+    for index, tokens in enumerate([1, 1, 2, 3, 4, 5, 6, 7, 29]):
+        rows = panel_rows(how) + how.instructions.lanes * int(rng.integers(40)) * (index > 0)
+        width = how.weights.block * int(rng.integers(1, 1800 // how.weights.block))
+        raw, weights = random_weights(rng, how.weights, (1, rows, width))
+        inputs = rng.standard_normal((tokens, 1, width), np.float32)
+        threads = Threads(int(rng.choice([1, 2, 3, 16])))
+        found = multiply(how, raw, inputs, threads=threads, at_start=index % 2, packed=True)
+        assert_product(found, how, weights[None], inputs)
+        assert tokens in (5, 6) or np.array_equal(found, multiply(how, raw, inputs))
+
+
+@each_arithmetic(*WEIGHT_TYPES)
 def test_extreme_values_overflow_nothing(how):
     rng = np.random.default_rng(1)
     levels = [1, -1, 0, 1e-38, 1e-20, 1e20]
@@ -107,16 +127,19 @@ def test_input_that_is_no_number_spoils_its_own_token_and_no_other(how):
 
 
 @each_arithmetic("q4_K", "mxfp4", "f16")
-@pytest.mark.parametrize(("tokens", "experts", "used", "inputs_each"), [(1, 8, 2, 1), (9, 5, 3, 3), (300, 2, 2, 1)])
-def test_each_token_goes_to_its_experts(how, tokens, experts, used, inputs_each):
+@pytest.mark.parametrize(
+    ("tokens", "experts", "used", "inputs_each"), [(1, 8, 2, 1), (7, 9, 3, 1), (9, 5, 3, 3), (300, 2, 2, 1)]
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_each_token_goes_to_its_experts(how, tokens, experts, used, inputs_each, packed):
     rng = np.random.default_rng(3)
-    raw, weights = random_weights(rng, how.weights, (experts, 35, 256))
+    raw, weights = random_weights(rng, how.weights, (experts, 48 if packed else 35, 256))
     inputs = rng.standard_normal((tokens, inputs_each, 256), np.float32)
     choices = np.array([rng.permutation(experts)[:used] for _ in range(tokens)])
     choices[-1, -1] = -1
     chosen = weights[choices] * (choices >= 0)[..., None, None]
 
-    assert_product(multiply(how, raw, inputs, choices), how, chosen, inputs)
+    assert_product(multiply(how, raw, inputs, choices, packed=packed), how, chosen, inputs)
 
 
 @each_arithmetic("q4_K")

@@ -4,12 +4,13 @@ Lanes are rows. A *step* multiplies one vector of weights by four bytes of a tok
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from pannier.kernels.code import F32, I16, I32, Code, Value
 from pannier.kernels.instructions import InstructionSet
-from pannier.kernels.weights import WeightType
+from pannier.kernels.weights import Block, WeightType
 
 _WORD_LIMIT = 2**15 - 1
 
@@ -77,7 +78,17 @@ class Arithmetic:
         """As many as the registers have sums for."""
         return 4 if self.kind in ("pairs", "signed") else 6
 
-    def unpacked(self, values: Value) -> list[Value]:
+    def first_step(self, section: Value) -> Value:
+        kind = self.weights
+        return kind.start(section) * self.inputs.value_bytes if kind.start else section * (self.steps // kind.sections)
+
+    def unpacked(self, block: Block, section: Value) -> Iterator[tuple[int, Value]]:
+        """The vectors of a section, each with its step as counted from the section's first."""
+        for index, values in self.weights.values(block, section):
+            vectors = self._vectors(values)
+            yield from enumerate(vectors, index * len(vectors))
+
+    def _vectors(self, values: Value) -> list[Value]:
         """The steps for four unsigned values, or for a float."""
         code = values.code
         if self.kind in ("floats", "pairs", "unsigned"):

@@ -1,100 +1,121 @@
-"""The product for a few tokens, whose time is that of reading the weights.
+"""The product for a few tokens, whose time is mostly that of reading the weights.
 
-Each vector of weights is multiplied as soon as it is unpacked. Every lane has a stretch of rows to itself, so that
-memory is read in a few long streams, which the processor prefetches best.
+Each vector of weights is multiplied as soon as it is unpacked. An item's rows are divided into *stretches* that are
+read side by side, since the processor prefetches a few long streams best. In the file's layout, every lane has one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pannier.kernels.arithmetic import Arithmetic
-from pannier.kernels.code import I32, LINE_BYTES, Code, Value, Variable, columns, vector
+from pannier.kernels.code import Code, Value, Variable
 from pannier.kernels.jobs import pieces, start_kernel
+from pannier.kernels.layouts import FileBlock, PackedBlock, block_type
 from pannier.kernels.product import Arguments, item_of, output_of
 
 FEW_TOKENS = 4
-_AHEAD_BYTES = 512  # in each stream
+PACKED_STRETCHES = 2  # for one or two tokens. More are bound by arithmetic
+_AHEAD_BYTES = 4608  # of all streams together
 
 
-def direct_product(arithmetic: Arithmetic) -> Code:
-    """The rounded inputs must be in one span."""
-    code, given, item, _ = start_kernel(arithmetic.instructions, Arguments[Value])
+def most_tokens(packed: bool) -> int:
+    """For more, it pays to unpack the weights first."""
+    return 6 if packed else FEW_TOKENS
+
+
+def direct_product(arithmetic: Arithmetic, packed: bool) -> Code:
+    """The rounded inputs must be in spans of one block."""
+    code, given, item, scratch = start_kernel(arithmetic.instructions, Arguments[Value])
     weights, first_row, end_row, first_slot, slots = item_of(given, item)
-    apart = (end_row - first_row) // code.lanes  # rows. If some are left over, the lanes' stretches overlap
-    kind, size = arithmetic.weights, arithmetic.inputs.size
-    for tokens in range(1, FEW_TOKENS + 1):
-        with code.when(slots.equals(tokens)), code.loop(first_row, end_row - apart * (code.lanes - 1)) as row:
-            totals = [Variable(code.constant(code.floats, 0)) for _ in range(tokens)]
-            with code.loop(0, given.blocks) as block:
-                source = weights + row * given.row_bytes + block * kind.block_bytes
-                inputs = [given.rounded + ((first_slot + each) * given.blocks + block) * size for each in range(tokens)]
-                multiplying = _Multiplying(arithmetic, source, apart * given.row_bytes, inputs, totals)
-                kind.unpack(multiplying)
-                multiplying.finish()
-            for token, total in enumerate(totals):
-                output = output_of(given, first_slot + token)
-                for lane in range(code.lanes):
-                    code.store(total[lane], output + (row + apart * lane) * 4)
+    for tokens in range(1, most_tokens(packed) + 1):
+        groups = PACKED_STRETCHES if packed and tokens <= 2 else 1
+        stretches, step = (groups, code.lanes) if packed else (code.lanes, 1)
+        apart = (end_row - first_row) // (stretches * step) * step  # rows. If some are left over, stretches overlap
+        with code.when(slots.equals(tokens)), code.loop(first_row, end_row - apart * (stretches - 1), step) as first:
+            rows = [first + apart * group for group in range(groups)]
+            tiles = [_Tile(arithmetic, tokens, scratch, _AHEAD_BYTES // stretches) for _ in rows]
+            with code.loop(0, given.blocks) as index:
+                inputs = (given.rounded + (index * given.slots + first_slot) * arithmetic.inputs.size).pinned()
+                for row, tile in zip(rows, tiles, strict=True):
+                    start, lane_bytes = weights + row * given.row_bytes, apart * given.row_bytes
+                    tile.add(block_type(packed)(arithmetic.weights, start, lane_bytes, index), inputs)
+            for row, tile in zip(rows, tiles, strict=True):
+                for token, total in enumerate(tile.totals):
+                    _store(total, output_of(given, first_slot + token) + row * 4, None if packed else apart * 4)
     return code
 
 
-class _Multiplying:
-    """One block of each lane's row, as a type of weights sees it. Its reads are paced with prefetches."""
+def _store(total: Value, address: Value, lane_bytes: Value | None) -> None:
+    if lane_bytes is None:
+        total.code.store(total, address)
+    else:
+        for lane in range(len(total)):
+            total.code.store(total[lane], address + lane_bytes * lane)
 
-    def __init__(
-        self, arithmetic: Arithmetic, source: Value, lane_bytes: Value, inputs: list[Value], totals: list[Variable]
-    ) -> None:
-        code = self._code = source.code
-        self._arithmetic, self._inputs, self._totals = arithmetic, inputs, totals
-        self._rows = [source + lane_bytes * lane for lane in range(code.lanes)]
-        size = arithmetic.weights.block_bytes
-        self._lines = [(row, offset) for offset in range(0, size, LINE_BYTES) for row in self._rows]
-        self._lines_per_read = pieces(len(self._lines), size // 16)
-        self._steps = arithmetic.steps // arithmetic.weights.parts
-        self._open: dict[int, tuple[int, Sequence[Value | None]]] = {}  # by part: its steps so far, and their sums
-        self._done = [arithmetic.no_parts(code)] * len(inputs)
-        self._scales: Sequence[Value] = ()
 
-    def read(self, offset: int) -> list[Value]:
-        for _ in range(min(self._lines_per_read, len(self._lines))):
-            row, line = self._lines.pop(0)
-            self._code.prefetch(row + (line + _AHEAD_BYTES))
-        return columns([self._code.load(vector(I32, 4), row + offset) for row in self._rows])
+class _Tile:
+    """The products of a row in each lane with each token, summed up a block at a time."""
 
-    def put_scales(self, factor: Value, scales: Sequence[Value] = (), minima: Sequence[Value] = ()) -> None:
-        self._factor, self._scales = factor, scales
+    def __init__(self, arithmetic: Arithmetic, tokens: int, scratch: Value, ahead_bytes: int) -> None:
+        code = self._code = scratch.code
+        self._arithmetic, self._scratch, self._ahead_bytes = arithmetic, scratch, ahead_bytes
+        self._part_steps = arithmetic.steps // arithmetic.weights.parts
+        self.totals = [Variable(code.constant(code.floats, 0)) for _ in range(tokens)]
+
+    def add(self, block: FileBlock | PackedBlock, inputs: Value) -> None:
+        arithmetic, layout = self._arithmetic, self._arithmetic.inputs
+        if not arithmetic.weights.scales:
+            for total, each in zip(self.totals, self._only_part(block, inputs), strict=True):
+                total.set(total + each)
+            return
+        factor, scales, minima = arithmetic.weights.scales(block)
         for part, least in enumerate(minima):
-            for total, each in zip(self._totals, self._numbers(self._arithmetic.inputs.sums + 4 * part), strict=True):
+            for total, each in zip(self.totals, self._numbers(inputs + layout.sums + 4 * part), strict=True):
                 total.set(least.times_plus(each, total).pinned())
+        sums = self._scaled_parts(block, inputs, scales) if scales else self._only_part(block, inputs)
+        for total, each, theirs in zip(self.totals, sums, self._numbers(inputs + layout.factor), strict=True):
+            total.set(arithmetic.as_floats(each).times_plus(factor * theirs, total))
 
-    def put(self, step: int, values: Value) -> None:
-        vectors = self._arithmetic.unpacked(values)
-        for index, each in enumerate(vectors, step * len(vectors)):
-            self._step(index, each)
+    def _only_part(self, block: FileBlock | PackedBlock, inputs: Value) -> Sequence[Value]:
+        ((_, sums),) = self._parts(block, inputs, self._code.number(0))
+        return sums
 
-    def finish(self) -> None:
-        arithmetic = self._arithmetic
-        for token, (total, done) in enumerate(zip(self._totals, self._done, strict=True)):
-            if arithmetic.kind == "floats":
-                total.set(total + done)
-            else:
-                factor = self._factor * self._code.everywhere(self._inputs[token] + arithmetic.inputs.factor)
-                total.set(arithmetic.as_floats(done).times_plus(factor, total))
+    def _scaled_parts(self, block: FileBlock | PackedBlock, inputs: Value, scales: Sequence[Value]) -> Sequence[Value]:
+        """The sections are a real loop, so the scales wait in the scratch. Unrolled, it takes a third longer."""
+        code, arithmetic = self._code, self._arithmetic
+        for index, scale in enumerate(scales):
+            code.store(arithmetic.unpacked_scale(scale), self._scratch + index * code.vector_bytes)
+        scaled = [Variable(arithmetic.no_parts(code)) for _ in self.totals]
+        with code.loop(0, arithmetic.weights.sections) as section:
+            for part, sums in self._parts(block, inputs, section):
+                scale = code.load(code.floats, self._scratch + part * code.vector_bytes)
+                for each, total in zip(scaled, sums, strict=True):
+                    each.set(arithmetic.add_part(each, total, scale).pinned())
+        return scaled
 
-    def _step(self, step: int, weights: Value) -> None:
-        arithmetic, layout, part = self._arithmetic, self._arithmetic.inputs, step // self._steps
-        if part not in self._open:
-            self._open[part] = 0, self._numbers(layout.starts + 4 * part) if layout.zero else [None] * len(self._inputs)
-        steps, before = self._open[part]
-        sums = [
-            arithmetic.step(total, weights, each) for total, each in zip(before, self._numbers(4 * step), strict=True)
-        ]
-        self._open[part] = steps + 1, sums
-        if steps + 1 == self._steps and self._scales:
-            scale = arithmetic.unpacked_scale(self._scales[part])
-            self._done = [arithmetic.add_part(*pair, scale).pinned() for pair in zip(self._done, sums, strict=True)]
-        elif steps + 1 == self._steps:
-            self._done = sums
+    def _parts(
+        self, block: FileBlock | PackedBlock, inputs: Value, section: Value
+    ) -> Iterator[tuple[Value, Sequence[Value]]]:
+        """Each part of a section, with its sum for each token. Prefetches are spread evenly over the steps."""
+        code, arithmetic, kind = self._code, self._arithmetic, self._arithmetic.weights
+        size, first_step = pieces(kind.block_bytes, kind.sections), arithmetic.first_step(section)
+        lines, count = block.lines(section * size, size), arithmetic.steps // kind.sections
+        values, sums = inputs + first_step * 4, list[Value]()
+        for index, (step, weights) in enumerate(arithmetic.unpacked(block, section)):
+            for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
+                code.prefetch(line + self._ahead_bytes)
+            part = first_step // self._part_steps + step // self._part_steps
+            before = sums if index % self._part_steps else self._starts(inputs, part)
+            pairs = zip(before, self._numbers(values + 4 * step), strict=True)
+            sums = [arithmetic.step(total, weights, each) for total, each in pairs]
+            if (index + 1) % self._part_steps == 0:
+                yield part, sums
 
-    def _numbers(self, offset: int) -> list[Value]:
-        """The four bytes at this place in each token's inputs, in every lane."""
-        return [self._code.everywhere(each + offset) for each in self._inputs]
+    def _starts(self, inputs: Value, part: Value) -> Sequence[Value | None]:
+        layout = self._arithmetic.inputs
+        return list(self._numbers(inputs + part * 4 + layout.starts)) if layout.zero else [None] * len(self.totals)
+
+    def _numbers(self, address: Value) -> Iterator[Value]:
+        """The four bytes at this place in the first token's inputs and in each other's, in every lane."""
+        return (
+            self._code.everywhere(address + self._arithmetic.inputs.size * each) for each in range(len(self.totals))
+        )

@@ -1,7 +1,7 @@
 """The product of weights and the rounded inputs of many tokens.
 
-The weights stay as the GGUF has them. A *panel* of rows is unpacked into the first cache, a *span* of blocks at a time,
-and there it serves every token. Meanwhile the next panel is prefetched at an even pace, so memory never rests.
+A *panel* of rows is unpacked into the first cache, a *span* of blocks at a time, and there it serves every token.
+Meanwhile the next panel is prefetched at an even pace, so memory never rests.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from pannier.kernels import routing
 from pannier.kernels.arithmetic import Arithmetic
-from pannier.kernels.code import F32, I32, I64, LINE_BYTES, Code, Value, Variable, columns, vector
-from pannier.kernels.jobs import pieces, start_kernel
+from pannier.kernels.code import F32, I64, LINE_BYTES, Code, Value, Variable, vector
+from pannier.kernels.jobs import start_kernel
+from pannier.kernels.layouts import block_type
 
 UNPACKED_BYTES = 48 << 10  # the most that a span takes. A run's sums follow it in the scratch
 
@@ -54,13 +55,13 @@ def output_of(given: Arguments[Value], slot: Value) -> Value:
     return routing.address(given.routes, slot, routing.OUTPUT, given.outputs, given.output_bytes)
 
 
-def product(arithmetic: Arithmetic) -> Code:
+def product(arithmetic: Arithmetic, packed: bool) -> Code:
     code, given, item, scratch = start_kernel(arithmetic.instructions, Arguments[Value])
     weights, first_row, end_row, first, count = item_of(given, item)
     size = panel_rows(arithmetic)
     with code.when(count > 0), code.loop(first_row, end_row, size) as next_row:
         row = next_row.min(given.rows - size)  # a last panel that is short does some rows again
-        panel = _Panel(arithmetic, given, weights + row * given.row_bytes, count, scratch)
+        panel = _Panel(arithmetic, packed, given, weights + row * given.row_bytes, count, scratch)
         with code.loop(0, given.blocks, given.span) as start:
             blocks = (given.blocks - start).min(given.span)
             panel.unpack(start, blocks)
@@ -72,10 +73,18 @@ def product(arithmetic: Arithmetic) -> Code:
 
 
 class _Panel:
-    def __init__(self, arithmetic: Arithmetic, given: Arguments[Value], weights: Value, slots: Value, scratch: Value):
+    def __init__(
+        self,
+        arithmetic: Arithmetic,
+        packed: bool,
+        given: Arguments[Value],
+        weights: Value,
+        slots: Value,
+        scratch: Value,
+    ) -> None:
         code = self._code = weights.code
         self._arithmetic, self._given, self._weights, self._slots = arithmetic, given, weights, slots
-        self._unpacked, self.sums = scratch, scratch + UNPACKED_BYTES
+        self._block_type, self._unpacked, self.sums = block_type(packed), scratch, scratch + UNPACKED_BYTES
         self._groups, self._rows = arithmetic.instructions.groups, panel_rows(arithmetic)
         self._group_bytes = arithmetic.vectors * code.vector_bytes
         with code.loop(0, slots) as index:
@@ -89,13 +98,26 @@ class _Panel:
         self._part_pace = code.number(self._part_share) // tiles
 
     def unpack(self, start: Value, blocks: Value) -> None:
-        code, kind, row_bytes = self._code, self._arithmetic.weights, self._given.row_bytes
-        with code.loop(0, self._groups) as group, code.loop(0, blocks) as block:
-            source = (self._weights + group * code.lanes * row_bytes + (start + block) * kind.block_bytes).pinned()
-            target = (self._unpacked + (block * self._groups + group) * self._group_bytes).pinned()
-            share = self._block_share // self._groups
-            kind.unpack(_Unpacking(self._arithmetic, source, row_bytes, target, self._ahead, share))
-            self._ahead.set(self._ahead + share)
+        code, arithmetic, kind = self._code, self._arithmetic, self._arithmetic.weights
+        row_bytes, share = self._given.row_bytes, self._block_share // self._groups // kind.sections
+        with code.loop(0, self._groups) as group, code.loop(0, blocks) as index:
+            block = self._block_type(kind, self._weights + group * code.lanes * row_bytes, row_bytes, start + index)
+            target = (self._unpacked + (index * self._groups + group) * self._group_bytes).pinned()
+            if kind.scales:
+                factor, scales, minima = kind.scales(block)
+                self._store([*map(arithmetic.unpacked_scale, scales), *minima, factor], target, arithmetic.scales)
+            with code.loop(0, kind.sections) as section:
+                lines = list(range(0, share, LINE_BYTES))
+                place = target + arithmetic.first_step(section) * code.vector_bytes
+                for step, values in arithmetic.unpacked(block, section):
+                    if lines:
+                        code.prefetch(self._ahead + lines.pop(0))
+                    self._store([values], place, step)
+                self._ahead.set(self._ahead + share)
+
+    def _store(self, vectors: list[Value], start: Value, first: int) -> None:
+        for index, each in enumerate(vectors, first):
+            self._code.store(each, start + index * self._code.vector_bytes)
 
     def multiply(self, inputs: Value, blocks: Value) -> None:
         """A tile of tokens at a time, and then those that are left."""
@@ -198,29 +220,3 @@ class _Panel:
 
     def _vectors(self, weights: list[Value], index: Value | int) -> list[Value]:
         return [self._code.load(self._code.floats, each + index * self._code.vector_bytes) for each in weights]
-
-
-class _Unpacking:
-    """One block of one group of rows, as a type of weights sees it. Its reads are paced with prefetches."""
-
-    def __init__(self, arithmetic: Arithmetic, source: Value, row_bytes: Value, target: Value, ahead: Value, size: int):
-        self._code, self._arithmetic, self._target = source.code, arithmetic, target
-        self._rows = [source + row_bytes * lane for lane in range(source.code.lanes)]
-        self._ahead, self._lines = ahead, list(range(0, size, LINE_BYTES))
-        self._lines_per_read = pieces(len(self._lines), arithmetic.weights.block_bytes // 16)
-
-    def read(self, offset: int) -> list[Value]:
-        for _ in range(min(self._lines_per_read, len(self._lines))):
-            self._code.prefetch(self._ahead + self._lines.pop(0))
-        return columns([self._code.load(vector(I32, 4), row + offset) for row in self._rows])
-
-    def put(self, step: int, values: Value) -> None:
-        vectors = self._arithmetic.unpacked(values)
-        self._store(step * len(vectors), vectors)
-
-    def put_scales(self, factor: Value, scales: Sequence[Value] = (), minima: Sequence[Value] = ()) -> None:
-        self._store(self._arithmetic.scales, [*map(self._arithmetic.unpacked_scale, scales), *minima, factor])
-
-    def _store(self, first: int, vectors: list[Value]) -> None:
-        for index, each in enumerate(vectors, first):
-            self._code.store(each, self._target + index * self._code.vector_bytes)

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from pannier.kernels import product, rounding, routing
+from pannier.kernels import layouts, product, rounding, routing
 from pannier.kernels.arithmetic import Arithmetic
 from pannier.kernels.compiling import Compiler
-from pannier.kernels.direct_product import FEW_TOKENS, direct_product
+from pannier.kernels.direct_product import FEW_TOKENS, PACKED_STRETCHES, direct_product, most_tokens
+from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
+from pannier.kernels.weights import WeightType
 
 _SPAN_BYTES = 12 << 10  # unpacked. It leaves most of the first cache to the inputs
 _RUN_SLOTS = 256  # at most
@@ -33,6 +35,11 @@ class Matrix(NamedTuple):
     row_bytes: int
     experts: int = 1
     expert_bytes: int = 0
+    packed: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.experts * self.rows * self.row_bytes
 
 
 class Batch(NamedTuple):
@@ -48,7 +55,9 @@ def suits(arithmetic: Arithmetic, matrix: Matrix) -> bool:
 
 def has_few_tokens(matrix: Matrix, batch: Batch) -> bool:
     """For each matrix. Experts get uneven shares, so their mean must be lower."""
-    return pieces(batch.tokens * batch.used, matrix.experts) <= (FEW_TOKENS // 2 if batch.choices else FEW_TOKENS)
+    return pieces(batch.tokens * batch.used, matrix.experts) <= most_tokens(matrix.packed) // (
+        2 if batch.choices else 1
+    )
 
 
 def divide(rows: int, row_bytes: int, panel: int, runs: int, run_slots: int, threads: int) -> int:
@@ -66,13 +75,24 @@ def run_slots(slots: int, panels: int, tile: int, threads: int) -> int:
     return tile * pieces(pieces(slots, runs), tile)
 
 
+def packing_job(
+    compiler: Compiler, threads: int, kind: WeightType, instructions: InstructionSet, matrix: Matrix, target: int
+) -> Job:
+    """For a matrix without gaps, whose rows are whole groups."""
+    rows = matrix.experts * matrix.rows
+    item_rows = instructions.lanes * pieces(rows // instructions.lanes, threads)
+    arguments = layouts.Arguments(matrix.address, target, matrix.width // kind.block, rows, item_rows)
+    kernel = compiler.address(layouts.packing, kind, instructions)
+    return Job(kernel, pieces(rows, item_rows), Memory(threads, 0, 0, 0), arguments)
+
+
 def jobs(
     compiler: Compiler, memory: Memory, arithmetic: Arithmetic, matrix: Matrix, batch: Batch, outputs: Rows
 ) -> list[Job]:
     """A batch that the shared memory is too small for goes in passes. If one token does not fit, there are no jobs."""
     blocks = matrix.width // arithmetic.weights.block
     direct = has_few_tokens(matrix, batch)
-    longest = blocks if direct else max(1, _SPAN_BYTES // (4 * product.panel_rows(arithmetic) * arithmetic.vectors))
+    longest = 1 if direct else max(1, _SPAN_BYTES // (4 * product.panel_rows(arithmetic) * arithmetic.vectors))
     span = pieces(blocks, pieces(blocks, longest))
     slot_bytes = pieces(blocks, span) * span * arithmetic.inputs.size
     tables = routing.ROUTE_BYTES + routing.RUN_BYTES if batch.choices else 0
@@ -97,11 +117,13 @@ def _pass(
     direct: bool,
 ) -> list[Job]:
     instructions = arithmetic.instructions
-    panel = instructions.lanes if direct else product.panel_rows(arithmetic)
+    panel = (
+        instructions.lanes * (PACKED_STRETCHES if matrix.packed else 1) if direct else product.panel_rows(arithmetic)
+    )
     slots, blocks, made = batch.tokens * batch.used, matrix.width // arithmetic.weights.block, []
     routes, runs, rounded = 0, 0, memory.shared
     if batch.choices:
-        run_size = FEW_TOKENS if direct else _RUN_SLOTS
+        run_size = most_tokens(matrix.packed) if direct else _RUN_SLOTS
         run_count = min(slots, matrix.experts + slots // run_size)
         routes, runs = memory.shared, memory.shared + slots * routing.ROUTE_BYTES
         rounded = whole_lines(runs + slots * routing.RUN_BYTES)
@@ -111,7 +133,7 @@ def _pass(
         )
         made.append(Job(compiler.address(routing.routing, instructions), 1, memory, sorting))
     else:
-        run_size = run_slots(slots, matrix.rows // panel, arithmetic.tile_tokens, memory.threads)
+        run_size = slots if direct else run_slots(slots, matrix.rows // panel, arithmetic.tile_tokens, memory.threads)
         run_count = pieces(slots, run_size)
 
     item_slots = max(_LEAST_ROUNDING // matrix.width, pieces(slots, 4 * memory.threads))
@@ -123,6 +145,6 @@ def _pass(
     row_items = pieces(matrix.rows, item_rows)
     weights = matrix.address, matrix.row_bytes, matrix.expert_bytes, matrix.rows, blocks, span
     division = routes, runs, run_size, item_rows, row_items
-    kernel = compiler.address(direct_product if direct else product.product, arithmetic)
+    kernel = compiler.address(direct_product if direct else product.product, arithmetic, matrix.packed)
     multiplying = product.Arguments(*weights, rounded, slots, *outputs[:2], *division)
     return [*made, Job(kernel, run_count * row_items, memory, multiplying)]

@@ -1,14 +1,19 @@
 """The types of weights, and how each lies in a GGUF.
 
-A type says how to read one block. It does so for a row in every lane at once, and in words of four bytes. A weight is
-`factor * scale * (value - zero) + minimum`, where each part of a block may have a scale and a minimum of its own.
+A type says how to read one block: its scales, and then its values in equal *sections*, which kernels loop over. It does
+so for a row in every lane at once, and in words of four bytes. A weight is `factor * scale * (value - zero) + minimum`,
+where each part of a block may have a scale and a minimum of its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
-from pannier.kernels.code import F16, F32, I16, Code, Value, vector
+from pannier.kernels.code import F16, F32, I16, I32, Code, Operand, Value, vector
+
+# Part by part, and by step: four unsigned values from weight `4 * step` on, or the float that is weight `step`.
+type Values = Iterator[tuple[int, Value]]
 
 _ONES = 0x01010101  # times a byte, that byte four times
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -16,15 +21,19 @@ _FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 class Block(Protocol):
-    """A block of each row, and where what is read from it goes."""
+    """A block of each lane's row."""
 
-    def read(self, offset: int) -> list[Value]:
-        """Four words, from this byte on."""
+    def words(self, start: Operand, offset: int = 0) -> list[Value]:
+        """Four of them, from the byte `start + offset` on."""
 
-    def put(self, step: int, values: Value) -> None:
-        """Four unsigned values from the weight `4 * step` on, or else the float that is the weight `step`."""
+    def odd_bytes(self) -> Value:
+        """The one or two that fill no word, in the low bits."""
 
-    def put_scales(self, factor: Value, scales: Sequence[Value] = (), minima: Sequence[Value] = ()) -> None: ...
+
+class Scales(NamedTuple):
+    factor: Value
+    scales: Sequence[Value] = ()
+    minima: Sequence[Value] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,11 +41,15 @@ class WeightType:
     name: str  # ggml's
     block: int  # weights
     block_bytes: int
-    unpack: Callable[[Block], None] = field(repr=False)
-    largest: int = 0  # of its values; none for floats
+    values: Callable[[Block, Value], Values] = field(repr=False)  # of a section, given its number
+    scales: Callable[[Block], Scales] | None = field(default=None, repr=False)  # none for floats
+    largest: int = 0  # of its values
     zero: int = 0
     part: int = 32  # weights
+    sections: int = 1
+    start: Callable[[Value], Value] | None = field(default=None, repr=False)  # a section's first step, if they mingle
     has_minima: bool = False
+    odd_at: int = 0  # where its odd bytes are
 
     @property
     def parts(self) -> int:
@@ -66,103 +79,78 @@ def _look_up(table: Sequence[int], zero: int) -> Callable[[Value], Value]:
     return look_up
 
 
-def _nibbles(block: Block, offset: int, first_step: int = 0, meaning: Callable[[Value], Value] = lambda v: v) -> None:
+def _nibbles(block: Block, offset: Operand, meaning: Callable[[Value], Value] = lambda values: values) -> Values:
     """Sixteen bytes that hold 32 values: the first sixteen low, the others high."""
-    for step, words in enumerate(block.read(offset), first_step):
-        block.put(step, meaning(_bits(words, 0, 4)))
-        block.put(step + 4, meaning(_bits(words, 4, 4)))
+    for step, words in enumerate(block.words(offset)):
+        yield step, meaning(_bits(words, 0, 4))
+        yield step + 4, meaning(_bits(words, 4, 4))
 
 
-def _five_bits(block: Block, offset: int) -> None:
+def _five_bits(block: Block, offset: int) -> Values:
     """A word with the fifth bit of each value, then their nibbles."""
-    fifth = block.read(offset)[0]
+    fifth = block.words(offset)[0]
     code = fifth.code
-    for index, words in enumerate(block.read(offset + 4)):
-        for step in index, index + 4:
-            spread = fifth.view(code.bytes).pick(lane // 4 * 4 + step // 2 for lane in range(code.vector_bytes))
-            wanted = code.constant(code.bytes, [1 << step % 2 * 4 + bit for bit in range(4)] * code.lanes)
-            sixteens = (spread & wanted).equals(wanted).choose(code.constant(code.bytes, 16), 0)
-            block.put(step, _bits(words, step // 4 * 4, 4) | sixteens.view(code.ints))
+    for step, low in _nibbles(block, offset + 4):
+        spread = fifth.view(code.bytes).pick(lane // 4 * 4 + step // 2 for lane in range(code.vector_bytes))
+        wanted = code.constant(code.bytes, [1 << step % 2 * 4 + bit for bit in range(4)] * code.lanes)
+        yield step, low | (spread & wanted).equals(wanted).choose(code.constant(code.bytes, 16), 0).view(code.ints)
 
 
-def _f32(block: Block) -> None:
-    for step in range(0, 16, 4):
-        for index, words in enumerate(block.read(4 * step)):
-            block.put(step + index, words.view(words.code.floats))
+def _all_words(block: Block, start: Operand, count: int) -> Iterator[Value]:
+    for first in range(0, count, 4):
+        yield from block.words(start, 4 * first)
 
 
-def _sixteen_bits(block: Block, floats: Callable[[Value], Sequence[Value]]) -> None:
-    for first in 0, 8:
-        for pair, words in enumerate(block.read(2 * first)):
-            for step, each in enumerate(floats(words), first + 2 * pair):
-                block.put(step, each)
+def _f32(block: Block, _: Value) -> Values:
+    return enumerate(words.view(words.code.floats) for words in _all_words(block, 0, 16))
 
 
-def _f16(block: Block) -> None:
+def _f16(block: Block, _: Value) -> Values:
     def floats(words: Value) -> list[Value]:
         count = len(words)
         parted = words.view(words.code.words).pick([*range(0, 2 * count, 2), *range(1, 2 * count, 2)]).pinned()
         return [parted.pick(range(first, first + count)).view(vector(F16, count)).to(F32) for first in (0, count)]
 
-    _sixteen_bits(block, floats)
+    return enumerate(each for words in _all_words(block, 0, 8) for each in floats(words))
 
 
-def _bf16(block: Block) -> None:
-    _sixteen_bits(block, lambda words: [each.view(words.code.floats) for each in (words << 16, words >> 16 << 16)])
+def _bf16(block: Block, _: Value) -> Values:
+    pairs = ((words << 16, words >> 16 << 16) for words in _all_words(block, 0, 8))
+    return enumerate(each.view(each.code.floats) for pair in pairs for each in pair)
 
 
-def _q8_0(block: Block) -> None:
-    block.put_scales(_half(block.read(0)[0]))
-    for first in 0, 4:
-        for step, words in enumerate(block.read(2 + 4 * first), first):
-            block.put(step, (words.view(words.code.bytes) + 128).view(words.type))
+def _q8_0(block: Block, _: Value) -> Values:
+    return enumerate((words.view(words.code.bytes) + 128).view(words.type) for words in _all_words(block, 2, 8))
 
 
-def _q4_0(block: Block) -> None:
-    block.put_scales(_half(block.read(0)[0]))
-    _nibbles(block, 2)
+def _one_factor(block: Block) -> Scales:
+    return Scales(_half(block.odd_bytes()))
 
 
-def _q4_1(block: Block) -> None:
-    head = block.read(0)[0]
-    block.put_scales(_half(head), minima=[_half(head >> 16)])
-    _nibbles(block, 4)
+def _factor_and_minimum(block: Block, zero: int) -> Scales:
+    head = block.words(0)[0]
+    factor, least = _half(head), _half(head >> 16)
+    return Scales(factor, minima=[factor.times_plus(zero, least) if zero else least])
 
 
-def _q5_0(block: Block) -> None:
-    block.put_scales(_half(block.read(0)[0]))
-    _five_bits(block, 2)
-
-
-def _q5_1(block: Block) -> None:
-    head = block.read(0)[0]
-    factor = _half(head)
-    block.put_scales(factor, minima=[factor.times_plus(16, _half(head >> 16))])
-    _five_bits(block, 4)
-
-
-def _iq4_nl(block: Block) -> None:
-    block.put_scales(_half(block.read(0)[0]))
-    _nibbles(block, 2, meaning=_look_up(_IQ4_VALUES, 128))
-
-
-def _mxfp4(block: Block) -> None:
-    exponent = block.read(0)[0] & 255
+def _mxfp4_scales(block: Block) -> Scales:
+    exponent = block.odd_bytes() & 255
     halved = (exponent < 2).choose(exponent + 1 << 21, exponent - 1 << 23)  # the least two are subnormal
-    block.put_scales(halved.view(exponent.code.floats))
-    _nibbles(block, 1, meaning=_look_up(_FP4_DOUBLED, 12))
+    return Scales(halved.view(exponent.code.floats))
 
 
-def _iq4_xs(block: Block) -> None:
-    head, low, _, _ = block.read(0)
-    scales = [(low >> 4 * part & 15 | (head >> 16 + 2 * part & 3) << 4) - 32 for part in range(8)]
-    block.put_scales(_half(head), scales)
-    for part in range(8):
-        _nibbles(block, 8 + 16 * part, 8 * part, _look_up(_IQ4_VALUES, 128))
+def _iq4_xs_scales(block: Block) -> Scales:
+    head, low, _, _ = block.words(0)
+    return Scales(_half(head), [(low >> 4 * part & 15 | (head >> 16 + 2 * part & 3) << 4) - 32 for part in range(8)])
 
 
-def _q4_k_or_q5_k(block: Block, offset: int, zero: int) -> None:
-    head, first, second, third = block.read(0)
+def _iq4_xs(block: Block, part: Value) -> Values:
+    return _nibbles(block, part * 16 + 8, _look_up(_IQ4_VALUES, 128))
+
+
+def _k_scales(block: Block, zero: int) -> Scales:
+    """Of Q4_K and Q5_K."""
+    head, first, second, third = block.words(0)
     scales = _bytes(_bits(first, 0, 6), _bits(third, 0, 4) | _bits(first, 6, 2, to=4))
     factor, minimum_factor = _half(head), _half(head >> 16) * -1
     minima = [
@@ -171,35 +159,65 @@ def _q4_k_or_q5_k(block: Block, offset: int, zero: int) -> None:
     ]
     if zero:
         minima = [scale.to(F32).times_plus(factor * zero, each) for scale, each in zip(scales, minima, strict=True)]
-    block.put_scales(factor, scales, minima)
-    fifth = block.read(16) + block.read(32) if zero else []
-    for pair in range(4):
-        for first_step in 0, 4:
-            for index, words in enumerate(block.read(offset + 32 * pair + 4 * first_step), first_step):
-                for part in 2 * pair, 2 * pair + 1:
-                    values = _bits(words, part % 2 * 4, 4)
-                    block.put(8 * part + index, values | _bits(fifth[index], part, 1, 4) if zero else values)
+    return Scales(factor, scales, minima)
 
 
-def _q4_k(block: Block) -> None:
-    _q4_k_or_q5_k(block, 16, zero=0)
+def _two_parts(block: Block, start: Value) -> Values:
+    """Thirty-two bytes, with one part in their low nibbles and the next in their high ones."""
+    return enumerate(_bits(words, first, 4) for first in (0, 4) for words in _all_words(block, start, 8))
 
 
-def _q5_k(block: Block) -> None:
-    _q4_k_or_q5_k(block, 48, zero=16)
+def _q5_k(block: Block, half: Value) -> Values:
+    fifth = [words >> (half * 4).to(I32).splat() for words in _all_words(block, 16, 8)]
+    for pair in 0, 1:
+        for step, low in _two_parts(block, half * 64 + (48 + 32 * pair)):
+            yield 16 * pair + step, low | _bits(fifth[step % 8], 2 * pair + step // 8, 1, to=4)
 
 
-def _q6_k(block: Block) -> None:
-    scales = [(words << shift).signed_shift(24) for words in block.read(192) for shift in (24, 16, 8, 0)]
-    block.put_scales(_half(block.read(194)[3] >> 16), scales)
-    for half in 0, 1:
-        for first_step in 0, 4:
-            high = block.read(128 + 32 * half + 4 * first_step)
-            for quarter in 0, 1:
-                for index, words in enumerate(block.read(64 * half + 32 * quarter + 4 * first_step)):
-                    for which in quarter, quarter + 2:
-                        values = _bits(words, which // 2 * 4, 4) | _bits(high[index], 2 * which, 2, to=4)
-                        block.put(32 * half + 8 * which + first_step + index, values)
+def _q6_k_scales(block: Block) -> Scales:
+    scales = [(words << shift).signed_shift(24) for words in block.words(192) for shift in (24, 16, 8, 0)]
+    return Scales(_half(block.odd_bytes()), scales)
+
+
+def _q6_k_start(section: Value) -> Value:
+    return (section >> 1) * 32 + (section & 1) * 4
+
+
+def _q6_k(block: Block, section: Value) -> Values:
+    """Sixteen bytes of high bits serve every other part of a half."""
+    high, low = section * 16 + 128, (section >> 1) * 64 + (section & 1) * 16
+    for which in 0, 2, 1, 3:
+        pairs = zip(block.words(low, which % 2 * 32), block.words(high), strict=True)
+        for step, (nibbles, upper) in enumerate(pairs, 8 * which):
+            yield step, _bits(nibbles, which // 2 * 4, 4) | _bits(upper, 2 * which, 2, to=4)
+
+
+def _q4_k(block: Block, pair: Value) -> Values:
+    return _two_parts(block, pair * 32 + 16)
+
+
+def _q4_0(block: Block, _: Value) -> Values:
+    return _nibbles(block, 2)
+
+
+def _q4_1(block: Block, _: Value) -> Values:
+    return _nibbles(block, 4)
+
+
+def _q5_0(block: Block, _: Value) -> Values:
+    return _five_bits(block, 2)
+
+
+def _q5_1(block: Block, _: Value) -> Values:
+    return _five_bits(block, 4)
+
+
+def _iq4_nl(block: Block, _: Value) -> Values:
+    return _nibbles(block, 2, _look_up(_IQ4_VALUES, 128))
+
+
+def _mxfp4(block: Block, _: Value) -> Values:
+    return _nibbles(block, 1, _look_up(_FP4_DOUBLED, 12))
 
 
 WEIGHT_TYPES = {
@@ -208,16 +226,30 @@ WEIGHT_TYPES = {
         WeightType("f32", 16, 64, _f32),
         WeightType("f16", 16, 32, _f16),
         WeightType("bf16", 16, 32, _bf16),
-        WeightType("q8_0", 32, 34, _q8_0, largest=255, zero=128),
-        WeightType("q4_0", 32, 18, _q4_0, largest=15, zero=8),
-        WeightType("q4_1", 32, 20, _q4_1, largest=15, has_minima=True),
-        WeightType("q5_0", 32, 22, _q5_0, largest=31, zero=16),
-        WeightType("q5_1", 32, 24, _q5_1, largest=31, zero=16, has_minima=True),
-        WeightType("iq4_nl", 32, 18, _iq4_nl, largest=255, zero=128),
-        WeightType("mxfp4", 32, 17, _mxfp4, largest=24, zero=12),
-        WeightType("iq4_xs", 256, 136, _iq4_xs, largest=255, zero=128),
-        WeightType("q4_K", 256, 144, _q4_k, largest=15, has_minima=True),
-        WeightType("q5_K", 256, 176, _q5_k, largest=31, zero=16, has_minima=True),
-        WeightType("q6_K", 256, 210, _q6_k, largest=63, zero=32, part=16),
+        WeightType("q8_0", 32, 34, _q8_0, _one_factor, largest=255, zero=128),
+        WeightType("q4_0", 32, 18, _q4_0, _one_factor, largest=15, zero=8),
+        WeightType("q4_1", 32, 20, _q4_1, partial(_factor_and_minimum, zero=0), largest=15, has_minima=True),
+        WeightType("q5_0", 32, 22, _q5_0, _one_factor, largest=31, zero=16),
+        WeightType("q5_1", 32, 24, _q5_1, partial(_factor_and_minimum, zero=16), largest=31, zero=16, has_minima=True),
+        WeightType("iq4_nl", 32, 18, _iq4_nl, _one_factor, largest=255, zero=128),
+        WeightType("mxfp4", 32, 17, _mxfp4, _mxfp4_scales, largest=24, zero=12),
+        WeightType("iq4_xs", 256, 136, _iq4_xs, _iq4_xs_scales, largest=255, zero=128, sections=8),
+        WeightType("q4_K", 256, 144, _q4_k, partial(_k_scales, zero=0), largest=15, sections=4, has_minima=True),
+        WeightType(
+            "q5_K", 256, 176, _q5_k, partial(_k_scales, zero=16), largest=31, zero=16, sections=2, has_minima=True
+        ),
+        WeightType(
+            "q6_K",
+            256,
+            210,
+            _q6_k,
+            _q6_k_scales,
+            largest=63,
+            zero=32,
+            part=16,
+            sections=4,
+            start=_q6_k_start,
+            odd_at=208,
+        ),
     )
 }
