@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 import httpx
+import psutil
 
 from tests.support.server import Server, free_port, scratch_environment, wait_until
 
@@ -37,8 +38,6 @@ class Timing:
 
 
 class Contender(ExitStack):
-    rest_s = 0.5  # after its turn, to finish what it does in the background
-
     def __init__(self, name, folder, models):
         super().__init__()
         self.name, self.folder, self.models = name, folder, models
@@ -63,6 +62,10 @@ class Contender(ExitStack):
         timing.seconds = time.perf_counter() - timing.started
         return timing
 
+    def rest(self):
+        """After its turn, until it has finished what it does in the background."""
+        time.sleep(0.5)
+
     def embed(self, passages):
         reply = self.http.post(f"{self.url('embed')}/v1/embeddings", json={"model": "embed", "input": passages})
         assert len(reply.raise_for_status().json()["data"]) == len(passages)
@@ -84,8 +87,6 @@ class Contender(ExitStack):
 
 
 class Pannier(Contender):
-    rest_s = 3.0
-
     def __init__(self, name, folder, models, **env):
         super().__init__(name, folder, models)
         self.server = self._serve(env)
@@ -98,13 +99,21 @@ class Pannier(Contender):
     def url(self, model):
         return self.server.url
 
+    def rest(self):
+        """A runner that has been idle for two seconds saves its prefixes and packs its weights."""
+        time.sleep(2.2)
+        runners = psutil.Process(self.server.process.pid).children()
+        before = None
+        while before != (before := round(sum(sum(each.cpu_times()[:2]) for each in runners), 1)):
+            time.sleep(0.4)
+
     def unload(self):
         self.server.http.post("/api/generate", json={"model": "chat", "keep_alive": 0}).raise_for_status()
         wait_until(lambda: "chat:latest" not in self.server.http.get("/api/ps").text, "the unload")
 
 
 class Ollama(Pannier):
-    rest_s = 0.5
+    rest = Contender.rest
 
     def __init__(self, name, folder, models, program):
         self._program = program

@@ -53,6 +53,8 @@ def steps(stack, options):
         return seconds
 
     theirs.load(0, state)
+    while not options.unpacked and ours.pack_weights():
+        pass
     print("| Tokens in the step | Pannier, ms | ggml's time over that |\n|---|---|---|")
     for count in options.tokens:
         rounds = [(step(ours, count), step(theirs, count)) for _ in range(1 + max(2, int(16 / count**0.5)))][1:]
@@ -89,6 +91,7 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2, 4, 8, 16, 256])
     parser.add_argument("--depth", type=int, default=64, help="tokens in the KV cache before each step")
     parser.add_argument("--cache-type", default="f16")
+    parser.add_argument("--unpacked", action="store_true", help="leave the weights as the file has them")
     parser.add_argument("--threads", type=int, default=thread_count())
     options = parser.parse_args()
     if not PROCESS_ENVIRONMENT.items() <= os.environ.items():  # which libraries read as a process starts

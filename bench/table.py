@@ -14,6 +14,9 @@ BEST = "best llama-server"
 def measure(workload, contenders, new_texts, rounds):
     """Seconds per round for each contender. All get the same texts; a round in which any answer loops is dropped."""
     kept = []
+    for contender in contenders:
+        contender.chat("Hello.", 2)
+        contender.rest()
     for attempt in range(3 * rounds):
         seconds = {}
         for turn in range(len(contenders)):
@@ -21,7 +24,7 @@ def measure(workload, contenders, new_texts, rounds):
             contender.chat("Hello.", 2)
             time.sleep(0.2)
             seconds[contender.name], answers = workload(contender, new_texts(f"{workload.__name__} {attempt}"))
-            time.sleep(contender.rest_s)
+            contender.rest()
             if sum(loops(answer.text) for answer in answers) > len(answers) // 4:
                 break
         else:

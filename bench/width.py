@@ -43,7 +43,7 @@ class Lab:
         folder = self.folder / str(len(list(self.folder.iterdir())))
         with Pannier("Pannier", folder, {"chat": files or [pretrained.smollm2()]}, **env) as server:
             server.chat("Hello.", 2)
-            time.sleep(server.rest_s)
+            server.rest()
             yield server
 
     def versus(self, measure, *files, **text_options):

@@ -1,81 +1,104 @@
-from hypothesis import given
-from hypothesis import strategies as st
+"""Packing the weights of a loaded model: the logits and the memory stay as they were."""
 
-from pannier.engine.embed.packing import Backlog
+from contextlib import ExitStack, closing
 
+import numpy as np
+import psutil
+import pytest
 
-def backlog_of(*requests):
-    backlog = Backlog()
-    for request, lengths in enumerate(requests):
-        backlog.add(request, lengths)
-    return backlog
+from pannier.engine.generate.packer import Packer
+from pannier.engine.llama import acceleration, loading, packing
+from pannier.engine.llama.context import Context
+from pannier.engine.schedule.step_costs import StepCosts
+from pannier.kernels import instructions
+from pannier.planner.plan import MIB, ContextShape, Files, Placement, worker_id
+from tests.support import tiny
 
-
-def test_room_is_filled_with_the_longest_passages_that_fit():
-    assert backlog_of([10, 70, 40, 30]).pack(room=100, slots=8) == [(0, 1), (0, 3)]
-
-
-def test_requests_share_a_batch_evenly():
-    picks = backlog_of([10] * 9, [10] * 9).pack(room=40, slots=8)
-
-    assert [pick.request for pick in picks] == [0, 1, 0, 1]
+pytestmark = pytest.mark.skipif(not instructions.of_this_processor(), reason="no kernels for this processor")
 
 
-def test_small_request_waits_one_batch_behind_a_large_one():
-    backlog = backlog_of([100] * 1000, [5])
+@pytest.fixture
+def opened(monkeypatch):
+    monkeypatch.setattr(acceleration, "wins", lambda *_: True)
+    with ExitStack() as stack:
 
-    assert [backlog.pack(room=100, slots=8)[0].request for _ in range(2)] == [0, 1]
+        def open_context(path, **options):
+            model = stack.enter_context(closing(loading.load_model(Files(str(path)), Placement(), **options)))
+            return stack.enter_context(closing(Context(model, ContextShape(256, 1, 64, 16), 2, [], 0)))
 
-
-def test_long_passage_is_not_starved_by_short_ones_and_runs_alone():
-    backlog = backlog_of([5] * 1000, [500])
-    backlog.pack(room=100, slots=8)
-
-    assert backlog.pack(room=100, slots=8) == [(1, 0)]
-
-
-def test_last_batches_shrink_so_that_lanes_end_together():
-    backlog, sizes = backlog_of([32] * 40, [500]), []
-    backlog.remove(1)
-    while backlog:
-        sizes.append(32 * len(backlog.pack(room=256, slots=8, lanes=2)))
-
-    assert (sizes[0], sizes[-3:-1]) == (256, [64, 64])
+        yield open_context
 
 
-def test_removed_request_is_not_packed():
-    backlog = backlog_of([5], [5])
-    backlog.remove(0)
-
-    assert backlog.pack(room=100, slots=8) == [(1, 0)]
-    assert not backlog
-
-
-@given(st.lists(st.lists(st.integers(1, 60), max_size=12), max_size=5), st.integers(1, 100), st.integers(1, 6))
-def test_every_passage_is_packed_once_within_the_limits(requests, room, slots):
-    backlog, packed = backlog_of(*requests), []
-    while backlog:
-        picks = backlog.pack(room, slots)
-        assert 1 <= len(picks) <= slots
-        assert len(picks) == 1 or sum(requests[request][passage] for request, passage in picks) <= room
-        packed += picks
-
-    assert sorted(packed) == [(r, p) for r, lengths in enumerate(requests) for p in range(len(lengths))]
+def logits(context):
+    """Of a prefill and of steps of each small size, from an empty cache."""
+    context.cut(0, 0)
+    runs = [(list(range(start + 40, end + 40)), start, 0, 1) for start, end in [(0, 30), (30, 33), (33, 35), (35, 36)]]
+    return np.array([context.logits([run])[0].copy() for run in runs])
 
 
-def test_clients_take_turns_however_many_requests_each_has():
-    backlog = Backlog()
-    for request in range(5):
-        backlog.add(request, [10, 10], "crowd")
-    backlog.add(5, [10, 10], "other")
-
-    assert [backlog.pack(10, 1)[0].request for _ in range(5)] == [0, 5, 1, 5, 2]
+def pack_all(context):
+    while context.pack_weights():
+        pass
+    return context.model.packed.count
 
 
-def test_passages_of_batch_priority_wait_for_all_others():
-    backlog = Backlog()
-    backlog.add(0, [10] * 3, "indexer", yields=True)
-    backlog.add(1, [10] * 3, "ann")
+def resident_bytes(path):
+    return sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
 
-    assert [[pick.request for pick in backlog.pack(20, 8)] for _ in range(4)] == [[1, 1], [1], [0, 0], [0]]
-    assert not backlog
+
+@pytest.mark.parametrize("arch", tiny.ARCHITECTURES)
+def test_logits_stay_the_same_to_the_bit(arch, opened, tmp_path):
+    context = opened(tiny.write(arch, tmp_path, tensor_type="Q4_0"))
+    before = logits(context)
+
+    assert pack_all(context) > 10
+    assert np.array_equal(logits(context), before)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux says what of a file is mapped")
+def test_packed_weights_take_the_place_of_the_file_in_memory(opened, tmp_path):
+    path = tiny.write("llama", tmp_path, layers=4, width=512, feed_forward=4096, tensor_type="Q8_0")
+    context = opened(path)
+    logits(context)
+    before = resident_bytes(path)
+
+    pack_all(context)
+    logits(context)
+
+    assert before > 25 * MIB
+    assert resident_bytes(path) < MIB
+
+
+def test_weights_that_were_read_and_not_mapped_are_left_alone(opened, tmp_path):
+    context = opened(tiny.write("llama", tmp_path, tensor_type="Q4_0"), use_mmap=False)
+    before = logits(context)
+
+    assert pack_all(context) == 0
+    assert np.array_equal(logits(context), before)
+
+
+def test_nothing_is_packed_on_a_host_that_is_full(opened, tmp_path, monkeypatch):
+    context = opened(tiny.write("llama", tmp_path, tensor_type="Q4_0"))
+    logits(context)
+    monkeypatch.setattr(packing.host, "free_bytes", lambda: 100 * MIB)
+
+    assert pack_all(context) == 0
+
+
+def test_nothing_is_packed_that_a_card_may_borrow():
+    worker = worker_id("10.0.0.2:50052", 0), 3
+
+    assert acceleration.packed_weights(Placement(layers=(worker,)))
+    assert not acceleration.packed_weights(Placement(layers=(("CUDA0", 3), worker)))
+
+
+def test_busy_model_packs_now_and_then_and_has_its_steps_timed_anew_at_the_end():
+    left, costs, seen = [True, True, False], StepCosts(), []
+    packer = Packer(lambda: left.pop(0), costs)
+    for _ in range(2):
+        costs.record_decode(3, 1.0, drafted=True)
+    for _ in range(6):
+        packer.decoded(1.0)
+        seen.append((len(left), costs.knows(3)))
+
+    assert seen == [(3, True), (2, True), (2, True), (1, True), (1, True), (0, False)]

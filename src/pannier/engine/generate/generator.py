@@ -5,6 +5,7 @@ import uuid
 
 from pannier.engine.generate.decoding import Decoding
 from pannier.engine.generate.outbox import Outbox
+from pannier.engine.generate.packer import Packer
 from pannier.engine.generate.ranking import Logits
 from pannier.engine.generate.snapshot_io import SnapshotIO
 from pannier.engine.generate.speculation.draft_model import DraftModel, reader_of
@@ -51,6 +52,7 @@ class Generator:
         self._device_sampling = load.device_sampling
         self._stepper = Stepper(context, load.device_sampling)
         self._costs = StepCosts()
+        self._packer = Packer(self._pack_some, self._costs)
         self.draft = draft
         self._speculator = Speculator(self._costs, DraftModel(reader_of(draft)) if draft else None)
         self._outbox = Outbox()
@@ -114,7 +116,7 @@ class Generator:
         if (early_s := self._worked_at + _SAVE_AFTER_S - time.monotonic()) > 0:
             return early_s
         self.snapshots.drop_delivery()
-        return 0 if not self.snapshots.handing_over and self.save_one() else None
+        return 0 if not self.snapshots.handing_over and (self.save_one() or self._packer.turn()) else None
 
     def step(self) -> bool:
         """Run one batch, and say whether there was one."""
@@ -179,6 +181,11 @@ class Generator:
         urgent = urgent or any(output.ending for _, output in outputs)
         if urgent or (self._outbox.is_due and not self._stepper.leaves_host_free):
             self._flush()
+        if size == len(result.rows):
+            self._packer.decoded(ended - planned_at)
+
+    def _pack_some(self) -> bool:
+        return self._context.pack_weights() or bool(self.draft and self.draft.context.pack_weights())
 
     def _catch_up(self) -> None:
         """The work that can wait until a device is busy with the next step."""

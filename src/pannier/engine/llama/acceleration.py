@@ -9,14 +9,16 @@ from pannier import remembering
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
 from pannier.engine.llama import contests, devices, graphs
+from pannier.engine.llama.graphs import Graph
 from pannier.engine.llama.library import Pointer, callback, lib, text
 from pannier.engine.llama.names import type_name
+from pannier.engine.llama.packing import PackedWeights
 from pannier.engine.llama.rewriting import Rewriter
 from pannier.kernels import instructions
 from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler, digest
 from pannier.kernels.weights import WEIGHT_TYPES, WeightType
-from pannier.planner.plan import MIB
+from pannier.planner.plan import MIB, Placement, worker_of
 from pannier.settings import Settings
 
 LEAST_WORKSPACE_BYTES = 4 * MIB  # in place of the buffer in which ggml would round the inputs
@@ -37,33 +39,47 @@ def is_on() -> bool:
 
 
 @functools.cache
-def wins(subject: WeightType | Heads, few: bool, buffer_type: Pointer | None = None) -> bool:
-    """Against ggml's kernel, for few tokens or for many, and for weights in a buffer that repacks. It is timed once."""
+def wins(subject: WeightType | Heads, few: bool, buffer_type: Pointer | None = None, packed: bool = False) -> bool:
+    """Against ggml's kernel. It is timed once, as `contests.speed_up` says."""
     buffer_name = buffer_type and text(lib.ggml_backend_buft_name(buffer_type))
-    name = digest(subject, few, buffer_name, capabilities.current_key())
+    name = digest(subject, few, buffer_name, packed, capabilities.current_key())
     paths = [folder / f"speed-up-{name}.txt" for folder in compiler().folders]
     with _one_contest:
         for path in paths:
             with suppress(OSError, ValueError):
                 return float(path.read_bytes()) > _WINNING_SPEED_UP
-        speed_up = contests.speed_up(compiler(), subject, few, buffer_type)
+        speed_up = contests.speed_up(compiler(), subject, few, buffer_type, packed)
         remembering.save_in_one(paths, str(speed_up).encode())
     return speed_up > _WINNING_SPEED_UP
+
+
+def packed_weights(placement: Placement) -> PackedWeights | None:
+    """None beside a card, which borrows the host's weights for large batches, as the file has them."""
+    if not (is_on() and all(worker_of(device_id) for device_id, _ in placement.layers)):
+        return None
+    return PackedWeights(compiler(), lambda kind: all(wins(kind, few, None, True) for few in (True, False)))
 
 
 class Acceleration:
     """The kernels of one CPU backend, which it must outlive."""
 
-    def __init__(self, threads: int, workspace_bytes: int = 0) -> None:
+    def __init__(self, threads: int, workspace_bytes: int = 0, packed: PackedWeights | None = None) -> None:
         self.threads = threads
+        self._packed, self._packed_count = packed, 0
         self._workspace_bytes = max(LEAST_WORKSPACE_BYTES, workspace_bytes)
 
     def of_next_backend(self) -> AbstractContextManager[None]:
         return graphs.at_next_backend(self._attach) if is_on() else nullcontext()
 
     def _attach(self, backend: Pointer) -> None:
-        rewriter = Rewriter(compiler(), wins, self._workspace_bytes)
-        self._hook = graphs.hook(backend, lambda graph: rewriter.choose(graph, self.threads))
+        self._rewriter = Rewriter(compiler(), wins, self._workspace_bytes, self._packed.find if self._packed else None)
+        self._hook = graphs.hook(backend, self._choose)
+
+    def _choose(self, graph: Graph) -> Graph:
+        if self._packed and self._packed.count != self._packed_count:
+            self._packed_count = self._packed.count
+            self._rewriter.forget()
+        return self._rewriter.choose(graph, self.threads)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from pannier.engine.llama import graphs
+from pannier.engine.llama import graphs, packing
 from pannier.engine.llama.graphs import F16, F32, Builder, Tensor
 from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.names import type_named
@@ -14,6 +14,7 @@ from pannier.engine.llama.rewriting import Rewriter
 from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS
+from pannier.kernels.product_jobs import Matrix
 from pannier.kernels.weights import WeightType
 
 _ROUNDS = 5
@@ -24,9 +25,14 @@ _TOLERANCE = 0.05  # of the results' norm; both round their inputs
 _PATTERN_BYTES = 65521  # a prime, so that no two rows are alike
 
 
-def speed_up(compiler: Compiler, subject: WeightType | Heads, few: bool, buffer_type: Pointer | None) -> float:
-    """ggml's time over ours, for few tokens or for many. With a type of buffer, ggml's weights are repacked in one."""
-    contest, batches = _Contest(compiler), (1, FEW_TOKENS) if few else (64,)
+def speed_up(
+    compiler: Compiler, subject: WeightType | Heads, few: bool, buffer_type: Pointer | None, packed: bool = False
+) -> float:
+    """ggml's time over ours, for few tokens or for many.
+
+    With a type of buffer, ggml's weights are repacked in one. `packed` says the same of ours.
+    """
+    contest, batches = _Contest(compiler, packed), (1, FEW_TOKENS) if few else (64,)
     if isinstance(subject, Heads):
         return _mean([contest.ratio(node, node) for node in (contest.attention(subject, n) for n in batches)])
     kind = type_named(subject.name)
@@ -41,10 +47,15 @@ def _mean(ratios: list[float]) -> float:
 
 
 class _Contest:
-    def __init__(self, compiler: Compiler) -> None:
+    def __init__(self, compiler: Compiler, packed: bool) -> None:
+        self._compiler = compiler
         self._builder, self._buffers = Builder(), list[Pointer]()
         self._backend = ffi.gc(graphs.new_backend(threads=1), lib.ggml_backend_free)
-        self._rewriter = Rewriter(compiler, lambda *_: True, 4 << 20)
+        self._rewriter = Rewriter(compiler, lambda *_: True, 4 << 20, self._pack if packed else None)
+
+    def _pack(self, weights: Tensor, kind: WeightType, matrix: Matrix) -> Matrix:
+        copy = self.tensor(weights.type, (matrix.width, matrix.rows), zeros=True)
+        return packing.pack(self._compiler, kind, matrix, copy.data, threads=1)
 
     def tensor(self, kind: int, shape: tuple[int, ...], buffer_type: Pointer = None, zeros: bool = False) -> Tensor:
         made, buffer_type = self._builder.tensor(kind, 0, shape), buffer_type or lib.ggml_backend_cpu_buffer_type()

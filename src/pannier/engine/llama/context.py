@@ -95,6 +95,10 @@ class Context:
         self.threads = self._acceleration.threads = count
         lib.llama_set_n_threads(self.pointer, count, count)
 
+    def pack_weights(self) -> bool:
+        """Pack some of the matrices that batches have used, and say whether there were any left."""
+        return bool(self.model.packed and self.model.packed.pack_some(self.threads))
+
     def decode(self, chunks: list[Chunk]) -> NDArray[np.float32]:
         """Run a batch of prefills and decodes. The rows, in the chunks' order, are llama.cpp's own until the next."""
         return self.logits([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
@@ -149,9 +153,11 @@ class Context:
         check(lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch.pointer))
 
     def _open(self, shape: ContextShape) -> None:
-        self.shape, size = shape, self.workspace_bytes
-        pooling = loading.is_pooling(self.model)
-        self._acceleration = Acceleration(self.threads, min(size, LANE_WORKSPACE_BYTES) if pooling else size)
+        self.shape = shape
+        if loading.is_pooling(self.model):
+            self._acceleration = Acceleration(self.threads, min(self.workspace_bytes, LANE_WORKSPACE_BYTES))
+        else:
+            self._acceleration = Acceleration(self.threads, self.workspace_bytes, self.model.packed)
         with self._acceleration.of_next_backend():
             self.pointer = loading.new_context(self.model, shape, self.threads, self._head_of)
         self._batch = Batch(self.pointer)

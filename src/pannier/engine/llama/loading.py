@@ -55,7 +55,8 @@ def load_model(
         raise failure("the model", captured.complaints, placement)
     if not dry:
         huge_pages.gather_soon((files.weights, *files.more_weights))
-    return Model(pointer, files, placement, logged_sizes.kept(captured.text), kept)
+    packed = None if dry else acceleration.packed_weights(placement)
+    return Model(pointer, files, placement, logged_sizes.kept(captured.text), kept, packed)
 
 
 def _key_overrides(files: Files) -> Pointer:

@@ -1,15 +1,19 @@
 """Loaded weights, and what llama.cpp knows of them."""
 
 from pannier.engine.llama.library import Pointer, ffi, lib, text
+from pannier.engine.llama.packing import PackedWeights
 from pannier.planner.plan import Files, Placement
 
 
 class Model:
     """Made by `loading.load_model`. It must outlive its contexts."""
 
-    def __init__(self, pointer: Pointer, files: Files, placement: Placement, log: str, kept: object) -> None:
+    def __init__(
+        self, pointer: Pointer, files: Files, placement: Placement, log: str, kept: object, packed: PackedWeights | None
+    ) -> None:
         self.pointer, self.files, self.placement = pointer, files, placement
         self.log = log  # of the load
+        self.packed = packed
         self.on_host = not placement.layers
         self._kept = kept  # what llama.cpp holds pointers to
         self.trained_tokens: int = lib.llama_model_n_ctx_train(pointer)
@@ -35,3 +39,5 @@ class Model:
 
     def close(self) -> None:
         lib.llama_model_free(self.pointer)
+        if self.packed:
+            self.packed.close()

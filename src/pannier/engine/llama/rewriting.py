@@ -16,11 +16,14 @@ from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS
 from pannier.kernels.jobs import Job, Memory
+from pannier.kernels.product_jobs import Matrix
 from pannier.kernels.tiling import Tiles
 from pannier.kernels.weights import WeightType
 
 # Whether to use the kernel for these, given whether the tokens are few.
 type Judge = Callable[[WeightType | Heads, bool], bool]
+# Where to read a matrix: as it is, or packed.
+type Finder = Callable[[Tensor, WeightType, Matrix], Matrix]
 
 _PRODUCTS, _ATTENTION = ("MUL_MAT", "MUL_MAT_ID"), "FLASH_ATTN_EXT"
 _REMEMBERED_BYTES = 8 << 20
@@ -33,8 +36,8 @@ class Rewriter:
     rewrites are remembered by all that they were made from.
     """
 
-    def __init__(self, compiler: Compiler, judge: Judge, shared_bytes: int) -> None:
-        self._compiler, self._judge, self._shared_bytes = compiler, judge, shared_bytes
+    def __init__(self, compiler: Compiler, judge: Judge, shared_bytes: int, find: Finder | None = None) -> None:
+        self._compiler, self._judge, self._shared_bytes, self._find = compiler, judge, shared_bytes, find
         self._operations = {operation_named(name) for name in (*_PRODUCTS, _ATTENTION)}
         self._rewrites = LRUCache[tuple[bool, bytes], _Rewrite](_REMEMBERED_BYTES, lambda each: each.size)
         self._latest: dict[Graph, tuple[Graph, _Rewrite]] = {}  # a model that is partly elsewhere has several graphs
@@ -53,13 +56,16 @@ class Rewriter:
         self._latest[place] = latest
         return latest[0]
 
+    def forget(self) -> None:
+        self._rewrites.clear()
+        self._latest.clear()
+
     def _allocate(self, threads: int) -> None:
         """Only as much of it as is used is ever committed."""
         self._block = np.empty(jobs.whole_lines(1) + threads * jobs.SCRATCH_BYTES + self._shared_bytes, np.uint8)
         scratch = jobs.whole_lines(self._block.ctypes.data)
         self._memory = Memory(threads, scratch, scratch + threads * jobs.SCRATCH_BYTES, self._shared_bytes)
-        self._rewrites.clear()
-        self._latest.clear()
+        self.forget()
 
     def _rewritten(self, graph: Graph, *, with_attention: bool) -> tuple[Graph, _Rewrite]:
         nodes = graphs.nodes_of(graph)
@@ -67,7 +73,7 @@ class Rewriter:
         tensors = [each for node in candidates for each in (node, *ffi.unpack(node.src, 6)) if each]
         described = b"".join([ffi.buffer(graph.nodes, 8 * len(nodes)), *map(ffi.buffer, tensors)])
         if not (rewrite := self._rewrites.get(key := (with_attention, described))):
-            rewrite = _Rewrite(self._compiler, self._judge, self._memory, with_attention)
+            rewrite = _Rewrite(self._compiler, self._judge, self._find, self._memory, with_attention)
             chosen = set(candidates)
             for node in nodes:
                 if node in chosen:
@@ -83,8 +89,11 @@ class Rewriter:
 class _Rewrite:
     """The nodes that run in place of a graph's, and all that they point to."""
 
-    def __init__(self, compiler: Compiler, judge: Judge, memory: Memory, with_attention: bool) -> None:
-        self._compiler, self._judge, self._memory, self._with_attention = compiler, judge, memory, with_attention
+    def __init__(
+        self, compiler: Compiler, judge: Judge, find: Finder | None, memory: Memory, with_attention: bool
+    ) -> None:
+        self._compiler, self._judge, self._find = compiler, judge, find
+        self._memory, self._with_attention = memory, with_attention
         self._instructions = instructions.of_this_processor()
         self._dispatcher = compiler.address(jobs.dispatcher, self._instructions[0])
         self._builder, self._jobs = Builder(), list[Job]()
@@ -107,6 +116,8 @@ class _Rewrite:
         how = arithmetic(kind, self._instructions[0])
         if not (product_jobs.suits(how, matrix) and self._judge(kind, product_jobs.has_few_tokens(matrix, batch))):
             return []
+        if self._find:
+            matrix = self._find(node.src[0], kind, matrix)
         made = product_jobs.jobs(self._compiler, self._memory, how, matrix, batch, outputs)
         before, self._rounded = self._rounded, (node.src[1], made[0].call) if len(made) == 2 else None
         return made[1:] if before and before == self._rounded else made

@@ -50,6 +50,10 @@ class StepCosts:
             oldest = self._steps - _FORGET_AFTER_STEPS
             self._costs = {size: entry for size, entry in self._costs.items() if entry[1] > oldest}
 
+    def forget_decodes(self) -> None:
+        self._costs.clear()
+        self._first_readings.clear()
+
     def prefill_budget(self, streams_waiting: bool) -> int:
         if self.untimed:
             return _FIRST_PREFILL_TOKENS
