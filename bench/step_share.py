@@ -27,6 +27,7 @@ def shares(weights, device=None):
     """The real loop, with sampling, drafting and the writing of its messages, and a clock around llama.cpp's part."""
     from pannier.engine.generate.generator import Generator
     from pannier.engine.generate.inputs import Inputs
+    from pannier.engine.generate.stepper import Stepper
     from pannier.engine.ipc import protocol
     from pannier.engine.ipc.pipe import Pipe
     from pannier.engine.ipc.work import Job, Prompt, Sampling
@@ -50,6 +51,8 @@ def shares(weights, device=None):
     for name in "llama_process", "llama_get_logits", "ggml_backend_tensor_get":
         setattr(lib, name, timed(getattr(lib, name)))
     Generator._catch_up = timed(Generator._catch_up)  # between the first two
+    if device:
+        Stepper._shortlisted = timed(Stepper._shortlisted)  # likewise
     Rewriter.choose = timed(Rewriter.choose, -1)  # Python that llama.cpp calls
     model = loading.load_model(Files(weights), Placement(((device, 999),) if device else ()))
     vocabulary, shape = Vocabulary(model), ContextShape(4096, 32, 512, 32)

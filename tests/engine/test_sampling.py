@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pannier.engine.generate.ranking import shortlists, top, tops
-from pannier.engine.generate.sampling import Sampler, draw_together
+from pannier.engine.generate.sampling import Draws, Sampler
 from pannier.engine.generate.thinking import Thinking
 from pannier.engine.ipc.work import Sampling
 from pannier.errors import RunnerError
@@ -79,7 +79,7 @@ def test_draws_from_shortlists_are_those_from_whole_rows_or_else_are_left_to_the
         draws = [(sampler, history, place) for sampler, history in zip(samplers, histories, strict=True)]
         ids, scores = shortlists(rows, 96)
 
-        drawn = draw_together(draws, (ids[:, ::-1], scores[:, ::-1]))
+        drawn = Draws(draws).tokens((ids[:, ::-1], scores[:, ::-1]))
 
         pairs = zip(rows, draws, strict=True)
         alone = [sampler.sample(logits, history, place) for logits, (sampler, history, _) in pairs]

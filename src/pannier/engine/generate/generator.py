@@ -3,22 +3,24 @@
 import time
 import uuid
 
+from pannier.engine.generate.acting import carry_out
 from pannier.engine.generate.decoding import Decoding
 from pannier.engine.generate.outbox import Outbox
 from pannier.engine.generate.packer import Packer
+from pannier.engine.generate.pool_needs import PoolNeeds
 from pannier.engine.generate.ranking import Logits
 from pannier.engine.generate.snapshot_io import SnapshotIO
 from pannier.engine.generate.speculation.draft_model import DraftModel, reader_of
 from pannier.engine.generate.speculation.speculator import Speculator
 from pannier.engine.generate.stepper import Outputs, Stepper
 from pannier.engine.ipc.pipe import Pipe
-from pannier.engine.ipc.protocol import Load, PoolShort, Progress, Refused, Running, Stepped
+from pannier.engine.ipc.protocol import Load, Progress, Refused, Running, Stepped
 from pannier.engine.ipc.work import Output
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.draft_context import DraftContext, hidden_states
 from pannier.engine.llama.encoder import Encoder
 from pannier.engine.llama.ranker import RemoteRows
-from pannier.engine.schedule import actions
+from pannier.engine.schedule.actions import Action
 from pannier.engine.schedule.prefix_cache import PrefixCache
 from pannier.engine.schedule.request import ScheduledRequest
 from pannier.engine.schedule.scheduler import Chunk, Scheduler
@@ -27,11 +29,9 @@ from pannier.engine.schedule.step_costs import StepCosts
 from pannier.errors import DoesNotFitError, PannierError, RunnerError
 from pannier.planner.plan import ContextShape
 
-_ASK_AGAIN_S = 5.0
 _SAVE_AFTER_S = 2.0
 _HEARTBEAT_S = 0.25
 _FEW_ANSWERS = 4  # for more, a card is not kept waiting for n-grams: a new match is used a token later
-_NO_NEED = PoolShort(0, 0)
 
 
 class Generator:
@@ -58,7 +58,7 @@ class Generator:
         self._outbox = Outbox()
         self._decodings: dict[int, Decoding] = {}
         self._reported_running: list[int] = []
-        self._asked, self._asked_at = _NO_NEED, 0.0
+        self._pool_needs = PoolNeeds(pipe)
         self._worked_at = time.monotonic()
 
     def submit(self, decoding: Decoding) -> None:
@@ -86,7 +86,7 @@ class Generator:
         if head:
             self._speculator.model = DraftModel(reader_of(head))
         self._cache.pool_tokens, self._cache.may_grow = shape.pool_tokens, True
-        self._asked = _NO_NEED
+        self._pool_needs.answered()
 
     def keep_pool(self) -> None:
         self._cache.may_grow = False
@@ -94,7 +94,7 @@ class Generator:
     def refuse_longer(self, tokens: int, reason: str) -> None:
         for request in [request for request in self._scheduler.waiting if len(request.tokens) >= tokens]:
             self._refuse(request, DoesNotFitError(reason))
-        self._asked = _NO_NEED
+        self._pool_needs.answered()
 
     def pause_all(self) -> None:
         """Turn the KV cache of open requests into idle prefixes, for the next runner to go on from."""
@@ -132,8 +132,7 @@ class Generator:
             self._pipe.send(Running(running))
         if step.actions:
             self._act(step.actions)
-        if scheduler.wanted_tokens or self._asked.wanted_tokens:
-            self._ask_for_room()
+        self._pool_needs.note(scheduler.wanted_tokens, scheduler.required_tokens)
         if not step.chunks:
             return False
         if step.chunks[0].is_tile:
@@ -164,14 +163,15 @@ class Generator:
         size = sum(len(chunk.cells) for chunk in chunks)
         if self._costs.untimed and size > self._context.shape.max_outputs:
             self._pipe.send(Progress(slow=True))
+        pairs = [(chunk, self._decodings[chunk.request.id]) for chunk in chunks]
         started = time.perf_counter()
-        result = self._stepper.run(chunks, self._catch_up)
+        result = self._stepper.run(pairs, self._catch_up)
         ended = time.perf_counter()
         # The first and the last token of an answer are never held. The others may be sent while the next step runs.
         urgent = size > len(result.rows) or any(
             len(each.request.tokens) == each.request.prompt_length for each in chunks
         )
-        outputs = self._sample_all(chunks, result)
+        outputs = self._sample_all(pairs, result)
         if size == len(result.rows):
             self._costs.record_decode(size, ended - started, drafted=size > len(chunks))
             self._speculator.stepped(len(chunks), sum(len(output.tokens) for _, output in outputs), ended - planned_at)
@@ -197,9 +197,8 @@ class Generator:
         for request in self._scheduler.running:
             self._decodings[request.id].ngrams.search()
 
-    def _sample_all(self, chunks: list[Chunk], result: Outputs) -> list[tuple[int, Output]]:
-        pairs = [(chunk, self._decodings[chunk.request.id]) for chunk in chunks]
-        rows, drawn, model = result.rows, result.drawn(pairs), self._speculator.model
+    def _sample_all(self, pairs: list[tuple[Chunk, Decoding]], result: Outputs) -> list[tuple[int, Output]]:
+        rows, drawn, model = result.rows, result.drawn(), self._speculator.model
         states = hidden_states(self._context, len(rows)) if self.draft and self.draft.is_head and len(rows) else None
         outputs, first = [], 0
         for chunk, decoding in pairs:
@@ -250,28 +249,5 @@ class Generator:
         self._scheduler.apply(chunk, [], ended=False)
         self._pipe.send(Progress())
 
-    def _ask_for_room(self) -> None:
-        """Say when the pool becomes too small or ceases to be, and now and then that it still is."""
-        need, asked = PoolShort(self._scheduler.wanted_tokens, self._scheduler.required_tokens), self._asked
-        changed = need.required_tokens != asked.required_tokens or bool(need.wanted_tokens) != bool(asked.wanted_tokens)
-        if changed or time.monotonic() - self._asked_at > _ASK_AGAIN_S:
-            self._asked, self._asked_at = need, time.monotonic()
-            self._pipe.send(need)
-
-    def _act(self, todo: list[actions.Action]) -> None:
-        for action in todo:
-            match action:
-                case actions.Cut(slot, position, checkpoint):
-                    self._context.cut(slot, position, checkpoint)
-                case actions.Copy(source, slot):
-                    self._context.copy(source, slot)
-                case actions.Mark(slot, checkpoint):
-                    self._context.mark(slot, checkpoint)
-                case actions.Save():
-                    self.snapshots.save(action)
-                case actions.Fetch(snapshot_id):
-                    self.snapshots.fetch(snapshot_id)
-                case actions.Restore():
-                    self.snapshots.restore(action)
-        if not self._context.can_rewind:
-            self.snapshots.keep_within_loan()
+    def _act(self, todo: list[Action]) -> None:
+        carry_out(todo, self._context, self.snapshots)

@@ -66,7 +66,8 @@ class Sampler:
             _check(logits[best])
             return best
         ids = self._candidates(logits)
-        return int(ids[_race(ids, logits[ids], self._options.temperature, self.key(place)).argmax()])
+        scores = logits[ids]
+        return int(ids[_race(ids, scores - scores.max(), self._options.temperature, self.key(place)).argmax()])
 
     def guess(self, logits: Logits, history: list[int], place: int) -> Guess | None:
         """What it would likely draw, going by a draft model's logits. Changes them in place."""
@@ -76,10 +77,10 @@ class Sampler:
         if not len(ids) or not math.isfinite(logits[ids[0]]):
             return None
         scores: Floats = logits[ids]
-        weights = np.exp(scores - scores[0])
+        weights = np.exp(shifted := scores - scores[0])
         winner = 0
         if not self.is_greedy:
-            scores = _race(ids, scores, options.temperature, self.key(place))
+            scores = _race(ids, shifted, options.temperature, self.key(place))
             winner = int(scores[: _kept(weights, options.top_p, options.min_p).sum()].argmax())
         won, scores[winner] = float(scores[winner]), -math.inf
         return Guess(int(ids[winner]), won - float(scores.max()), float(weights[winner] / weights.sum()))
@@ -138,26 +139,34 @@ class Sampler:
         return ids[_kept(weights, options.top_p, options.min_p, total)]
 
 
-def draw_together(draws: Sequence[Draw], shortlists: Shortlists) -> list[int | None]:
-    """What `Sampler.sample` gives for each, from the largest logits alone. None where the others might matter."""
-    ids, scores = shortlists
-    floors = scores.min(axis=1)
-    for row, (sampler, history, _) in enumerate(draws):
-        if sampler.adjusts:
+class Draws:
+    """Those of one batch. What needs no logits is worked out beforehand, which may be while a card computes them."""
+
+    def __init__(self, draws: Sequence[Draw]) -> None:
+        self._adjusted = [(row, sampler, history) for row, (sampler, history, _) in enumerate(draws) if sampler.adjusts]
+        filters = np.array([sampler.filters for sampler, _, _ in draws]).T[:, :, None]
+        top_k, self._top_p, self._min_p, self._temperature = filters
+        self._rows, self._counts = np.arange(len(draws)), top_k[:, 0].astype(np.intp)
+        self._within = np.arange(self._counts.max()) < top_k
+        self._keys = np.array([sampler.key(place) for sampler, _, place in draws], np.uint64)[:, None]
+
+    def tokens(self, shortlists: Shortlists) -> list[int | None]:
+        """What `Sampler.sample` gives for each, from the largest logits alone. None where the others might matter."""
+        ids, scores = shortlists
+        floors = scores.min(axis=1)
+        for row, sampler, history in self._adjusted:
             sampler.adjust_shortlist(ids[row], scores[row], history)
-    top_k, top_p, min_p, temperature = np.array([sampler.filters for sampler, _, _ in draws]).T[:, :, None]
-    rows, counts = np.arange(len(draws)), np.minimum(top_k[:, 0].astype(np.intp), ids.shape[1])
-    order = rows[:, None], ranked_order(shortlists)[:, : counts.max()]
-    ids, scores = ids[order], scores[order]
-    sure = (scores[rows, counts - 1] > floors) & np.isfinite(scores[:, 0])
-    within = np.arange(ids.shape[1]) < top_k
-    keys = np.array([sampler.key(place) for sampler, _, place in draws], np.uint64)[:, None]
-    with np.errstate(invalid="ignore"):  # such rows are not sure
-        kept = _kept(np.exp(scores - scores[:, :1]) * within, top_p, min_p) & within
-        winners = np.where(kept, _race(ids, scores, temperature, keys), -np.inf).argmax(axis=1)
-    return [
-        token if is_sure else None for token, is_sure in zip(ids[rows, winners].tolist(), sure.tolist(), strict=True)
-    ]
+        rows, length = self._rows, ids.shape[1]
+        within = self._within[:, :length]
+        order = ranked_order(shortlists)[:, : within.shape[1]] + (rows * length)[:, None]
+        ids, scores = ids.take(order), scores.take(order)
+        sure = (scores[rows, np.minimum(self._counts, length) - 1] > floors) & np.isfinite(scores[:, 0])
+        with np.errstate(invalid="ignore"):  # such rows are not sure
+            shifted = scores - scores[:, :1]
+            kept = _kept(np.exp(shifted) * within, self._top_p, self._min_p) & within
+            winners = np.where(kept, _race(ids, shifted, self._temperature, self._keys), -np.inf).argmax(axis=1)
+        tokens = zip(ids[rows, winners].tolist(), sure.tolist(), strict=True)
+        return [token if is_sure else None for token, is_sure in tokens]
 
 
 def _kept(
@@ -172,10 +181,10 @@ def _kept(
     return kept
 
 
-def _race(ids: Ids, logits: Floats, temperature: float | Floats, key: int | NDArray[np.uint64]) -> Floats:
+def _race(ids: Ids, shifted: Floats, temperature: float | Floats, key: int | NDArray[np.uint64]) -> Floats:
+    """The logits are shifted so that the largest of each row is 0."""
     uniform = ((_mix(ids.astype(np.uint64) * _GOLDEN + key) >> 12) + 0.5) / (1 << 52)
-    shifted = (logits - logits.max(axis=-1, keepdims=True)).astype(np.float64)
-    scores: Floats = shifted / temperature - np.log(-np.log(uniform))
+    scores: Floats = shifted.astype(np.float64) / temperature - np.log(-np.log(uniform))
     return scores
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pannier.engine.generate import ranking
 from pannier.engine.generate.decoding import Decoding
 from pannier.engine.generate.ranking import Logits, Shortlists
-from pannier.engine.generate.sampling import draw_together
+from pannier.engine.generate.sampling import Draws
 from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
 from pannier.engine.llama import loading, ranker
@@ -16,33 +16,33 @@ from pannier.engine.schedule.scheduler import Chunk
 from pannier.planner.plan import worker_of
 
 
+class Shortlisted(NamedTuple):
+    """The rows of a batch that need no more than their largest logits."""
+
+    places: list[int]
+    draws: Draws
+    length: int  # of the longest shortlist
+
+
 class Outputs(NamedTuple):
     rows: Logits | RemoteRows
     shortlists: Shortlists | None  # if the device made them
+    shortlisted: Shortlisted | None
 
-    def drawn(self, chunks: list[tuple[Chunk, Decoding]]) -> list[int | None]:
-        """A token for each row that needs no more than its largest logits."""
+    def drawn(self) -> list[int | None]:
+        """A token for each row whose shortlist decides it."""
         drawn: list[int | None] = [None] * len(self.rows)
-        places: list[int] = []
-        draws, lengths, first = [], [], 0
-        for chunk, decoding in chunks:
-            if chunk.outputs and decoding.shortlist and (self.shortlists or not decoding.is_greedy):
-                places += range(first, first + chunk.outputs)
-                draws += decoding.draws(chunk.draft)
-                lengths.append(decoding.shortlist)
-            first += chunk.outputs
-        if draws and (shortlists := self.shortlists or self._ranked_here(lengths)):
+        if self.shortlisted and (shortlists := self.shortlists or self._ranked_here(self.shortlisted.length)):
+            places = self.shortlisted.places
             if len(places) < len(drawn):
                 shortlists = shortlists[0][places], shortlists[1][places]
-            for place, token in zip(places, draw_together(draws, shortlists), strict=True):
+            for place, token in zip(places, self.shortlisted.draws.tokens(shortlists), strict=True):
                 drawn[place] = token
         return drawn
 
-    def _ranked_here(self, lengths: list[int]) -> Shortlists | None:
-        """Only if enough rows will be sampled to make that cheaper than one at a time."""
+    def _ranked_here(self, length: int) -> Shortlists | None:
         assert not isinstance(self.rows, RemoteRows)
-        pays = len(lengths) > 2 and 2 * len(lengths) > len(self.rows)
-        return ranking.shortlists(self.rows, max(lengths)) if pays else None
+        return ranking.shortlists(self.rows, length)
 
 
 class Stepper:
@@ -57,8 +57,23 @@ class Stepper:
         on_cards = sum(count for device_id, count in model.placement.layers if not worker_of(device_id))
         self.leaves_host_free = on_cards >= model.layer_count and not model.placement.host_experts
 
-    def run(self, chunks: list[Chunk], meanwhile: Callable[[], None]) -> Outputs:
-        self._context.process([(each.cells, each.position, each.sequence.slot, each.outputs) for each in chunks])
+    def run(self, pairs: list[tuple[Chunk, Decoding]], meanwhile: Callable[[], None]) -> Outputs:
+        self._context.process([(each.cells, each.position, each.sequence.slot, each.outputs) for each, _ in pairs])
+        shortlisted = self._shortlisted(pairs)  # a card is still at work
         if self.leaves_host_free:
             meanwhile()
-        return Outputs(*self._ranker.outputs()) if self._ranker else Outputs(self._context.output_rows(), None)
+        rows, shortlists = self._ranker.outputs() if self._ranker else (self._context.output_rows(), None)
+        return Outputs(rows, shortlists, shortlisted)
+
+    def _shortlisted(self, pairs: list[tuple[Chunk, Decoding]]) -> Shortlisted | None:
+        """The host ranks a batch only if enough rows will be sampled to make that cheaper than one at a time."""
+        places: list[int] = []
+        draws, lengths, rows = [], [], 0
+        for chunk, decoding in pairs:
+            if chunk.outputs and decoding.shortlist and (self._ranker or not decoding.is_greedy):
+                places += range(rows, rows + chunk.outputs)
+                draws += decoding.draws(chunk.draft)
+                lengths.append(decoding.shortlist)
+            rows += chunk.outputs
+        pays = self._ranker or (len(lengths) > 2 and 2 * len(lengths) > rows)
+        return Shortlisted(places, Draws(draws), max(lengths)) if draws and pays else None
