@@ -30,7 +30,11 @@ def serving(path, *, draft=None, **env):
     """A server with the model `m`."""
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), **env) as server:
         server.add("m", path, **{"draft_files": {"draft.gguf": server.upload(draft)}} if draft else {})
-        yield server
+        try:
+            yield server
+        except Exception as error:
+            error.add_note(server.log())
+            raise
 
 
 def plan(server):
@@ -84,6 +88,17 @@ def worker_with_the_card(given):
         with serving(path, PANNIER_WORKERS=worker.address, CUDA_VISIBLE_DEVICES="") as server:
             assert generate(server, "m", PROMPT, 40).json()["eval_count"] == 40
             return logprob_gap(server)
+
+
+def card_and_worker(given):
+    """The nearest that one card comes to two."""
+    with Worker("4GiB", cards="0") as worker:
+        path = tiny.write("llama", given.folder, vocabulary=3000, layers=12)
+        with serving(path, PANNIER_WORKERS=worker.address, OLLAMA_SCHED_SPREAD=1) as server:
+            assert generate(server, "m", PROMPT, 40).json()["eval_count"] == 40
+            layers = [share["layers"] for share in plan(server)["devices"][:-1]]
+            assert len(layers) == 2 and all(layers), layers
+            return f"{layers[0]} and {layers[1]} layers, with {logprob_gap(server)}"
 
 
 def embedding(given):
@@ -147,5 +162,5 @@ def drafts_on_the_card(given):
 
 CHECKS = (
     *(device_sampling, drafts_on_the_card, quantised_cache, partly_on_the_card),
-    *(worker_with_the_card, embedding, trained_answers),
+    *(worker_with_the_card, card_and_worker, embedding, trained_answers),
 )
