@@ -56,14 +56,16 @@ def test_logits_stay_the_same_to_the_bit(arch, opened, tmp_path):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux says what of a file is mapped")
-def test_packed_weights_take_the_place_of_the_file_in_memory(opened, tmp_path):
-    path = tiny.write("llama", tmp_path, layers=4, width=512, feed_forward=4096, tensor_type="Q8_0")
+@pytest.mark.parametrize("arch", ["llama", "gemma3"], ids=["an output layer", "tied embeddings"])
+def test_packed_weights_take_the_place_of_the_file_in_memory(arch, opened, tmp_path):
+    path = tiny.write(arch, tmp_path, layers=4, width=512, feed_forward=4096, tensor_type="Q8_0")
     context = opened(path)
     logits(context)
     before = resident_bytes(path)
 
     pack_all(context)
     logits(context)
+    context.pack_weights()
 
     assert before > 25 * MIB
     assert resident_bytes(path) < MIB

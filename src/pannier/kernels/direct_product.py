@@ -86,33 +86,34 @@ class _Tile:
             code.store(arithmetic.unpacked_scale(scale), self._scratch + index * code.vector_bytes)
         scaled = [Variable(arithmetic.no_parts(code)) for _ in self.totals]
         with code.loop(0, arithmetic.weights.sections) as section:
+            first = (self._scratch + arithmetic.first_step(section) // self._part_steps * code.vector_bytes).pinned()
             for part, sums in self._parts(block, inputs, section):
-                scale = code.load(code.floats, self._scratch + part * code.vector_bytes)
+                scale = code.load(code.floats, first + part * code.vector_bytes)
                 for each, total in zip(scaled, sums, strict=True):
                     each.set(arithmetic.add_part(each, total, scale).pinned())
         return scaled
 
     def _parts(
         self, block: FileBlock | PackedBlock, inputs: Value, section: Value
-    ) -> Iterator[tuple[Value, Sequence[Value]]]:
-        """Each part of a section, with its sum for each token. Prefetches are spread evenly over the steps."""
+    ) -> Iterator[tuple[int, Sequence[Value]]]:
+        """Each part, counted from the section's first, with its sum for each token. Prefetches are spread evenly."""
         code, arithmetic, kind = self._code, self._arithmetic, self._arithmetic.weights
         size, first_step = pieces(kind.block_bytes, kind.sections), arithmetic.first_step(section)
         lines, count = block.lines(section * size, size), arithmetic.steps // kind.sections
-        values, sums = inputs + first_step * 4, list[Value]()
+        values, sums = (inputs + first_step * 4).pinned(), list[Value]()
+        starts = inputs + first_step // self._part_steps * 4 + arithmetic.inputs.starts
         for index, (step, weights) in enumerate(arithmetic.unpacked(block, section)):
             for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
                 code.prefetch(line + self._ahead_bytes)
-            part = first_step // self._part_steps + step // self._part_steps
-            before = sums if index % self._part_steps else self._starts(inputs, part)
+            part = step // self._part_steps
+            before = sums if index % self._part_steps else self._starts(starts + 4 * part)
             pairs = zip(before, self._numbers(values + 4 * step), strict=True)
             sums = [arithmetic.step(total, weights, each) for total, each in pairs]
             if (index + 1) % self._part_steps == 0:
                 yield part, sums
 
-    def _starts(self, inputs: Value, part: Value) -> Sequence[Value | None]:
-        layout = self._arithmetic.inputs
-        return list(self._numbers(inputs + part * 4 + layout.starts)) if layout.zero else [None] * len(self.totals)
+    def _starts(self, address: Value) -> Sequence[Value | None]:
+        return list(self._numbers(address)) if self._arithmetic.inputs.zero else [None] * len(self.totals)
 
     def _numbers(self, address: Value) -> Iterator[Value]:
         """The four bytes at this place in the first token's inputs and in each other's, in every lane."""

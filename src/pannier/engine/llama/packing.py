@@ -21,7 +21,7 @@ from pannier.planner.plan import MIB
 
 _TURN_S = 0.1  # a new request waits no longer, unless one matrix takes more
 _SPARE_BYTES = 128 * MIB
-_ALSO_LOOKED_UP = "token_embd.weight"  # where it is the output layer too, its pages would come back row by row
+_EMBEDDINGS = "token_embd.weight"
 
 
 class PackedWeights:
@@ -31,20 +31,25 @@ class PackedWeights:
         self._compiler, self._is_worth_packing = compiler, is_worth_packing
         self._places: dict[Matrix, Matrix] = {}
         self._waiting: list[tuple[WeightType, Matrix]] = []
+        self._embeddings: Matrix | None = None  # if they are the output layer too
         self._blocks: list[mmap.mmap] = []
         self._next = self._end = 0  # of the last block
         self.count = 0  # of matrices that are packed
 
     def find(self, weights: Tensor, kind: WeightType, matrix: Matrix) -> Matrix:
         """Where a product should read a matrix. One that is met for the first time begins to wait."""
-        if matrix not in self._places and _is_mapped(weights) and text(weights.name) != _ALSO_LOOKED_UP:
+        if matrix not in self._places and _is_mapped(weights):
             self._places[matrix] = matrix
             if matrix.rows % instructions.of_this_processor()[0].lanes == 0 and self._is_worth_packing(kind):
                 self._waiting.append((kind, matrix))
+            if text(weights.name) == _EMBEDDINGS:
+                self._embeddings = matrix
         return self._places.get(matrix, matrix)
 
     def pack_some(self, threads: int) -> bool:
         """Say whether any waited. If the host has no room for a matrix twice, the rest stay as they are."""
+        if self._embeddings and self._places[self._embeddings].packed:  # looking tokens up brings pages back
+            _release(self._embeddings.address, self._embeddings.size)
         if not self._waiting:
             return False
         until, sizes = time.monotonic() + _TURN_S, [jobs.whole_lines(matrix.size) for _, matrix in self._waiting]

@@ -70,6 +70,11 @@ class StepCosts:
         nearest = below or above
         cost = known[nearest][0] * (1 + _UNMEASURED_TOKEN_COST * tokens) / (1 + _UNMEASURED_TOKEN_COST * nearest)
         if below and above:
-            between = known[below][0] + (known[above][0] - known[below][0]) * (tokens - below) / (above - below)
-            cost = min(cost, between)
+            cost = min(cost, self._on_line(below, above, tokens))
+        elif below > (least := min(known)):  # but for no less than tokens have added so far
+            cost = max(cost, self._on_line(least, below, tokens))
         return self._level_s * cost
+
+    def _on_line(self, first: int, second: int, tokens: int) -> float:
+        (start, _), (end, _) = self._costs[first], self._costs[second]
+        return start + (end - start) * (tokens - first) / (second - first)
