@@ -71,11 +71,16 @@ def multiply(how, raw, inputs, choices=None, threads=None, at_start=False, packe
     return outputs
 
 
+def is_whole(how, inputs):
+    """Whether halves may have been multiplied as integers."""
+    return how.weights.name in ("f16", "bf16") and len(inputs) >= 32
+
+
 def assert_product(found, how, weights, inputs):
     """To the precision of floats, given how the inputs are rounded. Weights are by token, choice and row."""
     expected = np.einsum("tcrw,tcw->tcr", weights, as_rounded(how, inputs))
     bound = np.einsum("tcrw,tcw->tcr", np.abs(weights) + np.abs(weights).max(), np.abs(inputs))
-    assert (np.abs(found - expected) <= 1e-6 * bound).all()
+    assert (np.abs(found - expected) <= (5e-5 if is_whole(how, inputs) else 1e-6) * bound).all()
 
 
 @each_arithmetic(*WEIGHT_TYPES)
@@ -92,9 +97,9 @@ def test_random_shapes_with_ragged_edges(how):
 
 @each_arithmetic(*WEIGHT_TYPES)
 def test_packed_weights_give_the_same_products(how):
-    """To the bit, but for 5 and 6 tokens, which take another kernel once the weights are packed."""
+    """To the bit, but for 5 to 8 tokens, which take another kernel once the weights are packed."""
     rng = np.random.default_rng(5)
-    for index, tokens in enumerate([1, 1, 2, 3, 4, 5, 6, 7, 29]):
+    for index, tokens in enumerate([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 41]):
         rows = panel_rows(how) + how.instructions.lanes * int(rng.integers(40)) * (index > 0)
         width = how.weights.block * int(rng.integers(1, 1800 // how.weights.block))
         raw, weights = random_weights(rng, how.weights, (1, rows, width))
@@ -102,7 +107,7 @@ def test_packed_weights_give_the_same_products(how):
         threads = Threads(int(rng.choice([1, 2, 3, 16])))
         found = multiply(how, raw, inputs, threads=threads, at_start=index % 2, packed=True)
         assert_product(found, how, weights[None], inputs)
-        assert tokens in (5, 6) or np.array_equal(found, multiply(how, raw, inputs))
+        assert 5 <= tokens <= 8 or np.array_equal(found, multiply(how, raw, inputs))
 
 
 @each_arithmetic(*WEIGHT_TYPES)
@@ -117,13 +122,43 @@ def test_extreme_values_overflow_nothing(how):
         assert np.abs(found[3]).max() < 1e-25
 
 
+@each_arithmetic("f16", "bf16")
+@pytest.mark.parametrize("outlier", [1, 100])
+@pytest.mark.parametrize("packed", [False, True])
+def test_large_batch_of_halves_is_more_exact_than_with_inputs_as_halves(how, outlier, packed):
+    rng = np.random.default_rng(6)
+    raw, (weights,) = random_weights(rng, how.weights, (1, 48, 384))
+    inputs = rng.standard_normal((50, 384), np.float32)
+    inputs[:, 7] *= outlier
+
+    found = multiply(how, raw, inputs[:, None], packed=packed)[:, 0]
+
+    exact, as_ggml = inputs @ weights.T, inputs.astype(np.float16) @ weights.T
+    assert np.linalg.norm(found - exact) < np.linalg.norm(as_ggml - exact)
+
+
+@each_arithmetic("f16")
+@pytest.mark.parametrize("level", [0, 1e-20, 1, 1e20])
+def test_halves_that_line_up_with_their_inputs_overflow_nothing(how, level):
+    weights = np.concatenate([np.full((16, 64), 65504), -np.eye(64), np.full((16, 64), 6e-8), np.zeros((16, 64))])
+    weights = weights.astype(np.float16)
+    inputs = np.concatenate([np.eye(64), np.ones((1, 64))]).astype(np.float32) * np.float32(level)
+
+    found = multiply(how, weights.view(np.uint8)[None], inputs[:, None])[:, 0]
+
+    assert found == pytest.approx(inputs @ weights.T.astype(np.float64), rel=1e-3, abs=0)
+
+
 @each_arithmetic("q4_K", "q8_0", "f16")
-def test_input_that_is_no_number_spoils_its_own_token_and_no_other(how):
+@pytest.mark.parametrize("tokens", [4, 40])
+def test_input_that_is_no_number_spoils_its_own_token_and_no_other(how, tokens):
     raw, _ = random_weights(np.random.default_rng(2), how.weights, (1, 32, 512))
-    inputs = np.ones((4, 1, 512), np.float32)
+    inputs = np.ones((tokens, 1, 512), np.float32)
     inputs[1, 0, 300], inputs[2, 0, 7] = np.nan, np.inf
 
-    assert np.isfinite(multiply(how, raw, inputs)).any(axis=(1, 2)).tolist() == [True, False, False, True]
+    assert np.isfinite(multiply(how, raw, inputs)).any(axis=(1, 2)).tolist() == [True, False, False] + [True] * (
+        tokens - 3
+    )
 
 
 @each_arithmetic("q4_K", "mxfp4", "f16")

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pannier.kernels import whole_halves
 from pannier.kernels.code import F32, I16, I32, Code, Value
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.weights import Block, WeightType
+from pannier.kernels.whole_halves import LENGTH
 
 _WORD_LIMIT = 2**15 - 1
 
@@ -25,6 +27,7 @@ class InputLayout:
     zero: int  # of the weights. Each part's sum starts at what takes it out again
     pair_starts: bool  # two starts of 16 bits, rather than one of 32
     has_sums: bool  # for the weights' minima
+    by_length: bool  # a block is scaled by its length, and not by its largest input
 
     @property
     def starts(self) -> int:
@@ -76,14 +79,18 @@ class Arithmetic:
     @property
     def tile_tokens(self) -> int:
         """As many as the registers have sums for."""
-        return 4 if self.kind in ("pairs", "signed") else 6
+        return 4 if self.kind in ("pairs", "words", "signed") else 6
 
     def first_step(self, section: Value) -> Value:
         kind = self.weights
         return kind.start(section) * self.inputs.value_bytes if kind.start else section * (self.steps // kind.sections)
 
-    def unpacked(self, block: Block, section: Value) -> Iterator[tuple[int, Value]]:
+    def unpacked(self, block: Block, section: Value, factor: Value | None = None) -> Iterator[tuple[int, Value]]:
         """The vectors of a section, each with its step as counted from the section's first."""
+        if self.inputs.by_length:
+            assert factor is not None
+            yield from whole_halves.pairs(self.weights.values(block, section), factor)
+            return
         for index, values in self.weights.values(block, section):
             vectors = self._vectors(values)
             yield from enumerate(vectors, index * len(vectors))
@@ -149,5 +156,7 @@ def arithmetic(weights: WeightType, instructions: InstructionSet) -> Arithmetic:
     value_bytes = {"floats": 4, "words": 2}.get(kind, 1)
     zero = weights.zero if kind in ("pairs", "unsigned") else 0
     part = min(weights.part, weights.block)
-    inputs = InputLayout(weights.block, part, value_bytes, zero, kind == "pairs", weights.has_minima)
+    inputs = InputLayout(
+        weights.block, part, value_bytes, zero, kind == "pairs", weights.has_minima, weights.largest == LENGTH
+    )
     return Arithmetic(weights, instructions, kind, inputs)

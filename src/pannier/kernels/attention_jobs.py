@@ -9,9 +9,10 @@ from pannier.kernels import attention
 from pannier.kernels.attention import LISTING_BYTES, SCORES_BYTES, Heads
 from pannier.kernels.cache_tile import CACHE_TYPES
 from pannier.kernels.compiling import Compiler
+from pannier.kernels.exponentials import LOG2_E
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.jobs import SCRATCH_BYTES, Job, Memory, pieces
-from pannier.kernels.softmax import LOG2_E, State
+from pannier.kernels.softmax import State
 from pannier.kernels.tiling import Tiles
 
 _ITEM_QUERIES = 256  # for whom a tile is converted once; more would fall out of the second cache

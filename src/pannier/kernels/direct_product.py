@@ -17,16 +17,18 @@ PACKED_STRETCHES = 2  # for one or two tokens. More are bound by arithmetic
 _AHEAD_BYTES = 4608  # of all streams together
 
 
-def most_tokens(packed: bool) -> int:
-    """For more, it pays to unpack the weights first."""
-    return 6 if packed else FEW_TOKENS
+def most_tokens(arithmetic: Arithmetic, packed: bool) -> int:
+    """For more, it pays to unpack the weights first. A block of several parts takes more registers for each token."""
+    if not packed:
+        return FEW_TOKENS
+    return 8 if arithmetic.weights.parts == 1 else 6
 
 
 def direct_product(arithmetic: Arithmetic, packed: bool) -> Code:
     """The rounded inputs must be in spans of one block."""
     code, given, item, scratch = start_kernel(arithmetic.instructions, Arguments[Value])
     weights, first_row, end_row, first_slot, slots = item_of(given, item)
-    for tokens in range(1, most_tokens(packed) + 1):
+    for tokens in range(1, most_tokens(arithmetic, packed) + 1):
         groups = PACKED_STRETCHES if packed and tokens <= 2 else 1
         stretches, step = (groups, code.lanes) if packed else (code.lanes, 1)
         apart = (end_row - first_row) // (stretches * step) * step  # rows. If some are left over, stretches overlap

@@ -18,14 +18,14 @@ class FileBlock:
     """A block of a first row, and those of the other lanes, each so many bytes after the last."""
 
     def __init__(self, kind: WeightType, first_row: Value, lane_bytes: Value, index: Value) -> None:
-        self._kind, self._code, self._lane_bytes = kind, index.code, lane_bytes
+        self._kind, self.code, self._lane_bytes = kind, index.code, lane_bytes
         self._start = (first_row + index * kind.block_bytes).pinned()
         self._words: dict[tuple[Operand, int], list[Value]] = {}
 
     def words(self, start: Operand, offset: int = 0) -> list[Value]:
         """They are transposed once, however often they are asked for."""
         if (key := (start, offset)) not in self._words:
-            self._words[key] = columns([self._code.load(vector(I32, 4), row + offset) for row in self._rows(start)])
+            self._words[key] = columns([self.code.load(vector(I32, 4), row + offset) for row in self._rows(start)])
         return self._words[key]
 
     def odd_bytes(self) -> Value:
@@ -37,29 +37,29 @@ class FileBlock:
         return [row + line for line in range(0, size, LINE_BYTES) for row in self._rows(start)]
 
     def _rows(self, offset: Operand) -> list[Value]:
-        return [self._start + offset + self._lane_bytes * lane for lane in range(self._code.lanes)]
+        return [self._start + offset + self._lane_bytes * lane for lane in range(self.code.lanes)]
 
 
 class PackedBlock:
     """What is at some offset in a block of the file is at that offset times the lanes here."""
 
     def __init__(self, kind: WeightType, first_row: Value, _: Value, index: Value) -> None:
-        self._kind, self._code = kind, index.code
+        self._kind, self.code = kind, index.code
         self._start = (first_row + index * (kind.block_bytes * index.code.lanes)).pinned()
 
     def words(self, start: Operand, offset: int = 0) -> list[Value]:
-        first = self.address(start) + offset * self._code.lanes
-        return [self._code.load(self._code.ints, first + index * self._code.vector_bytes) for index in range(4)]
+        first = self.address(start) + offset * self.code.lanes
+        return [self.code.load(self.code.ints, first + index * self.code.vector_bytes) for index in range(4)]
 
     def odd_bytes(self) -> Value:
-        kind = vector(_ODD_TYPES[self._kind.block_bytes % 4], self._code.lanes)
-        return self._code.load(kind, self.address(self._kind.odd_at)).to(I32)
+        kind = vector(_ODD_TYPES[self._kind.block_bytes % 4], self.code.lanes)
+        return self.code.load(kind, self.address(self._kind.odd_at)).to(I32)
 
     def lines(self, start: Value, size: int) -> list[Value]:
-        return [self.address(start) + line for line in range(0, size * self._code.lanes, LINE_BYTES)]
+        return [self.address(start) + line for line in range(0, size * self.code.lanes, LINE_BYTES)]
 
     def address(self, offset: Operand) -> Value:
-        return self._start + offset * self._code.lanes
+        return self._start + offset * self.code.lanes
 
 
 def block_type(packed: bool) -> type[FileBlock | PackedBlock]:

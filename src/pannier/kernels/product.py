@@ -103,13 +103,14 @@ class _Panel:
         with code.loop(0, self._groups) as group, code.loop(0, blocks) as index:
             block = self._block_type(kind, self._weights + group * code.lanes * row_bytes, row_bytes, start + index)
             target = (self._unpacked + (index * self._groups + group) * self._group_bytes).pinned()
+            factor = None
             if kind.scales:
                 factor, scales, minima = kind.scales(block)
                 self._store([*map(arithmetic.unpacked_scale, scales), *minima, factor], target, arithmetic.scales)
             with code.loop(0, kind.sections) as section:
                 lines = list(range(0, share, LINE_BYTES))
                 place = target + arithmetic.first_step(section) * code.vector_bytes
-                for step, values in arithmetic.unpacked(block, section):
+                for step, values in arithmetic.unpacked(block, section, factor):
                     if lines:
                         code.prefetch(self._ahead + lines.pop(0))
                     self._store([values], place, step)

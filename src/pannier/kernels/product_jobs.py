@@ -3,17 +3,19 @@
 from typing import NamedTuple
 
 from pannier.kernels import layouts, product, rounding, routing
-from pannier.kernels.arithmetic import Arithmetic
+from pannier.kernels.arithmetic import Arithmetic, arithmetic
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS, PACKED_STRETCHES, direct_product, most_tokens
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
 from pannier.kernels.weights import WeightType
+from pannier.kernels.whole_halves import as_integers
 
 _SPAN_BYTES = 12 << 10  # unpacked. It leaves most of the first cache to the inputs
 _RUN_SLOTS = 256  # at most
 _ITEMS_PER_THREAD = 8  # so that a thread that is held up makes the others wait little
 _LEAST_ITEM_BYTES = 384 << 10  # of weights, for one token. Each item's first panel comes without having been prefetched
+_WHOLE_FROM_TOKENS = 32  # converting the weights takes as long as a dozen tokens
 _LEAST_ROUNDING = 4096  # inputs in an item
 
 
@@ -53,11 +55,20 @@ def suits(arithmetic: Arithmetic, matrix: Matrix) -> bool:
     return matrix.rows >= product.panel_rows(arithmetic) and matrix.width % arithmetic.weights.block == 0
 
 
-def has_few_tokens(matrix: Matrix, batch: Batch) -> bool:
+def has_few_tokens(arithmetic: Arithmetic, matrix: Matrix, batch: Batch) -> bool:
     """For each matrix. Experts get uneven shares, so their mean must be lower."""
-    return pieces(batch.tokens * batch.used, matrix.experts) <= most_tokens(matrix.packed) // (
+    return pieces(batch.tokens * batch.used, matrix.experts) <= most_tokens(arithmetic, matrix.packed) // (
         2 if batch.choices else 1
     )
+
+
+def for_batch(usual: Arithmetic, matrix: Matrix, batch: Batch) -> Arithmetic:
+    """Halves become integers where that is quicker."""
+    kind, instructions = usual.weights, usual.instructions
+    if usual.kind != "floats" or kind.block_bytes != 2 * kind.block or instructions.byte_sums != "pairs":
+        return usual
+    whole = arithmetic(as_integers(kind), instructions)
+    return whole if batch.tokens * batch.used >= _WHOLE_FROM_TOKENS * matrix.experts and suits(whole, matrix) else usual
 
 
 def divide(rows: int, row_bytes: int, panel: int, runs: int, run_slots: int, threads: int) -> int:
@@ -90,8 +101,9 @@ def jobs(
     compiler: Compiler, memory: Memory, arithmetic: Arithmetic, matrix: Matrix, batch: Batch, outputs: Rows
 ) -> list[Job]:
     """A batch that the shared memory is too small for goes in passes. If one token does not fit, there are no jobs."""
+    arithmetic = for_batch(arithmetic, matrix, batch)
     blocks = matrix.width // arithmetic.weights.block
-    direct = has_few_tokens(matrix, batch)
+    direct = has_few_tokens(arithmetic, matrix, batch)
     longest = 1 if direct else max(1, _SPAN_BYTES // (4 * product.panel_rows(arithmetic) * arithmetic.vectors))
     span = pieces(blocks, pieces(blocks, longest))
     slot_bytes = pieces(blocks, span) * span * arithmetic.inputs.size
@@ -123,7 +135,7 @@ def _pass(
     slots, blocks, made = batch.tokens * batch.used, matrix.width // arithmetic.weights.block, []
     routes, runs, rounded = 0, 0, memory.shared
     if batch.choices:
-        run_size = most_tokens(matrix.packed) if direct else _RUN_SLOTS
+        run_size = most_tokens(arithmetic, matrix.packed) if direct else _RUN_SLOTS
         run_count = min(slots, matrix.experts + slots // run_size)
         routes, runs = memory.shared, memory.shared + slots * routing.ROUTE_BYTES
         rounded = whole_lines(runs + slots * routing.RUN_BYTES)

@@ -8,6 +8,7 @@ from pannier.kernels.arithmetic import InputLayout
 from pannier.kernels.code import F32, I8, I16, I32, I64, Code, Value, vector
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.jobs import start_kernel
+from pannier.kernels.whole_halves import LENGTH
 
 _LEAST = 1e-30  # a block's largest input is taken to be at least this, so that it can divide
 
@@ -44,18 +45,26 @@ def _round(layout: InputLayout, source: Value, target: Value) -> None:
         return
     inputs = code.load(vector(F32, layout.block), source)
     largest = inputs.apply("fabs").view(vector(I32, layout.block)).fold(Value.max)[0]  # as integers, which keeps a NaN
-    factor = largest.max(code.constant(F32, _LEAST).view(I32)).view(F32) / (2 ** (8 * layout.value_bytes - 1) - 1)
+    largest = largest.max(code.constant(F32, _LEAST).view(I32)).view(F32)
+    if layout.by_length:
+        small = inputs * (largest.like(1) / largest).view(vector(F32, 1)).pick([0] * layout.block)  # squares overflow
+        length = (small * small).fold(operator.add).max(1).apply("sqrt")[0]
+        factor = largest * (length / LENGTH)
+    else:
+        factor = largest / (2 ** (8 * layout.value_bytes - 1) - 1)
     code.store(factor, target + layout.factor)
     inverse = (factor.like(1) / factor).view(vector(F32, 1)).pick([0] * 32)
     with code.loop(0, layout.block, 32) as first:
         values = (code.load(vector(F32, 32), source + first * 4) * inverse).apply("roundeven").to(I32)
         if layout.value_bytes == 1:
             code.store(values.to(I8), target + first)
+        elif layout.by_length:
+            code.store(values.to(I16), target + first * 2)
         else:  # words of weights are the even bytes of a step, and then the odd ones
             code.store(
                 values.to(I16).pick(four + i for four in range(0, 32, 4) for i in (0, 2, 1, 3)), target + first * 2
             )
-        for start in range(0, 32, layout.part):
+        for start in range(0, 32, layout.part) if layout.zero or layout.has_sums else ():
             sums = values.pick(range(start, start + layout.part)).fold(operator.add, lanes=4)
             _store_sums(layout, sums, factor, target + (first + start) // layout.part * 4)
 

@@ -6,13 +6,10 @@ import operator
 from dataclasses import dataclass
 
 from pannier.kernels.code import F32, I32, Value, Variable, vector
+from pannier.kernels.exponentials import LOG2_E, power_of_two, tanh
 from pannier.kernels.tiling import TILE_CELLS
 
-LOG2_E = math.log2(math.e)
-
 _NO_SCORE = -1e30  # finite, so that it can be subtracted from itself
-_LEAST_POWER = -64  # a smaller weight changes no sum, and could make a slow subnormal
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's exponent field for the nearest integer in the low bits
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +52,14 @@ class State:
         code = state.code
         places = [scores + offset for offset in range(0, 4 * TILE_CELLS, code.vector_bytes)]
         found = [code.load(code.floats, place) for place in places]
-        kept = [Variable(each if cap is None else _tanh(each) * cap) for each in found]
+        kept = [Variable(each if cap is None else tanh(each) * cap) for each in found]
         with code.when(seen.differs(-1)):
             for index, each in enumerate(kept):
                 bits = (seen >> index * code.lanes).to(I32).splat() & code.constant(code.ints, _lane_bits(code.lanes))
                 each.set(bits.equals(0).choose(each.like(-math.inf), each))
         before = code.load(code.floats, state + self.most)
         most = before.max(functools.reduce(Value.max, list[Value](kept)).fold(Value.max).pick([0] * code.lanes))
-        weights, rescale = [_power_of_two(each - most) for each in kept], _power_of_two(before - most)
+        weights, rescale = [power_of_two(each - most) for each in kept], power_of_two(before - most)
         for weight, place in zip(weights, places, strict=True):
             code.store(weight, place)
         total = code.load(code.floats, state + self.total).times_plus(rescale, functools.reduce(operator.add, weights))
@@ -77,7 +74,7 @@ class State:
         code = state.code
         ours, theirs = (code.load(code.floats, each + self.most) for each in (state, other))
         most = ours.max(theirs)
-        ours, theirs = _power_of_two(ours - most), _power_of_two(theirs - most)
+        ours, theirs = power_of_two(ours - most), power_of_two(theirs - most)
         with code.loop(0, self.query, code.vector_bytes) as offset:
             added = code.load(code.floats, other + offset) * theirs
             code.store(code.load(code.floats, state + offset).times_plus(ours, added), state + offset)
@@ -88,8 +85,8 @@ class State:
         code = state.code
         before, sink = code.load(code.floats, state + self.most), sink.splat() * LOG2_E
         most = before.max(sink)
-        rescale, total = _power_of_two(before - most), code.load(code.floats, state + self.total).fold(operator.add)
-        total = total.pick([0] * code.lanes).times_plus(rescale, _power_of_two(sink - most))
+        rescale, total = power_of_two(before - most), code.load(code.floats, state + self.total).fold(operator.add)
+        total = total.pick([0] * code.lanes).times_plus(rescale, power_of_two(sink - most))
         factor = total.equals(0).choose(total, rescale / total)
         with code.loop(0, self.most, code.vector_bytes) as offset:
             code.store(code.load(code.floats, state + offset) * factor, output + offset)
@@ -97,18 +94,3 @@ class State:
 
 def _lane_bits(lanes: int) -> list[int]:
     return [1 << lane for lane in range(lanes)]
-
-
-def _power_of_two(exponents: Value) -> Value:
-    """To about six digits."""
-    rounded = exponents + _ROUNDER
-    rest = exponents - (rounded - _ROUNDER)
-    terms = [math.log(2) ** n / math.factorial(n) for n in range(5, -1, -1)]
-    power = functools.reduce(lambda total, term: total.times_plus(rest, term), terms[1:], rest.like(terms[0]))
-    whole = (rounded.view(exponents.code.ints) << 23).view(power.type)
-    return (exponents < _LEAST_POWER).choose(power.like(0), power * whole)
-
-
-def _tanh(values: Value) -> Value:
-    one = values.like(1)
-    return one - values.like(2) / (_power_of_two(values.like(-_LEAST_POWER).min(values * (2 * LOG2_E))) + one)

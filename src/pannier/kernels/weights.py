@@ -23,6 +23,8 @@ _FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 class Block(Protocol):
     """A block of each lane's row."""
 
+    code: Code
+
     def words(self, start: Operand, offset: int = 0) -> list[Value]:
         """Four of them, from the byte `start + offset` on."""
 
@@ -101,21 +103,21 @@ def _all_words(block: Block, start: Operand, count: int) -> Iterator[Value]:
         yield from block.words(start, 4 * first)
 
 
-def _f32(block: Block, _: Value) -> Values:
-    return enumerate(words.view(words.code.floats) for words in _all_words(block, 0, 16))
+def _f32(block: Block, section: Value) -> Values:
+    return enumerate(words.view(words.code.floats) for words in _all_words(block, section * 64, 16))
 
 
-def _f16(block: Block, _: Value) -> Values:
+def _f16(block: Block, section: Value) -> Values:
     def floats(words: Value) -> list[Value]:
         count = len(words)
         parted = words.view(words.code.words).pick([*range(0, 2 * count, 2), *range(1, 2 * count, 2)]).pinned()
         return [parted.pick(range(first, first + count)).view(vector(F16, count)).to(F32) for first in (0, count)]
 
-    return enumerate(each for words in _all_words(block, 0, 8) for each in floats(words))
+    return enumerate(each for words in _all_words(block, section * 32, 8) for each in floats(words))
 
 
-def _bf16(block: Block, _: Value) -> Values:
-    pairs = ((words << 16, words >> 16 << 16) for words in _all_words(block, 0, 8))
+def _bf16(block: Block, section: Value) -> Values:
+    pairs = ((words << 16, words >> 16 << 16) for words in _all_words(block, section * 32, 8))
     return enumerate(each.view(each.code.floats) for pair in pairs for each in pair)
 
 

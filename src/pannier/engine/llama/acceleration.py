@@ -13,11 +13,10 @@ from pannier.engine.llama.graphs import Graph
 from pannier.engine.llama.library import Pointer, callback, lib, text
 from pannier.engine.llama.names import type_name
 from pannier.engine.llama.packing import PackedWeights
-from pannier.engine.llama.rewriting import Rewriter
+from pannier.engine.llama.rewriting import Rewriter, Subject
 from pannier.kernels import instructions
-from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler, digest
-from pannier.kernels.weights import WEIGHT_TYPES, WeightType
+from pannier.kernels.weights import WEIGHT_TYPES
 from pannier.planner.plan import MIB, Placement, worker_of
 from pannier.settings import Settings
 
@@ -39,7 +38,7 @@ def is_on() -> bool:
 
 
 @functools.cache
-def wins(subject: WeightType | Heads, few: bool, buffer_type: Pointer | None = None, packed: bool = False) -> bool:
+def wins(subject: Subject, few: bool, buffer_type: Pointer | None = None, packed: bool = False) -> bool:
     """Against ggml's kernel. It is timed once, as `contests.speed_up` says."""
     buffer_name = buffer_type and text(lib.ggml_backend_buft_name(buffer_type))
     name = digest(subject, few, buffer_name, packed, capabilities.current_key())

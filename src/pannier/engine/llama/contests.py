@@ -10,7 +10,7 @@ from pannier.engine.llama import graphs, packing
 from pannier.engine.llama.graphs import F16, F32, Builder, Tensor
 from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.names import type_named
-from pannier.engine.llama.rewriting import Rewriter
+from pannier.engine.llama.rewriting import Rewriter, Subject
 from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS
@@ -26,7 +26,7 @@ _PATTERN_BYTES = 65521  # a prime, so that no two rows are alike
 
 
 def speed_up(
-    compiler: Compiler, subject: WeightType | Heads, few: bool, buffer_type: Pointer | None, packed: bool = False
+    compiler: Compiler, subject: Subject, few: bool, buffer_type: Pointer | None, packed: bool = False
 ) -> float:
     """ggml's time over ours, for few tokens or for many.
 
@@ -35,6 +35,8 @@ def speed_up(
     contest, batches = _Contest(compiler, packed), (1, FEW_TOKENS) if few else (64,)
     if isinstance(subject, Heads):
         return _mean([contest.ratio(node, node) for node in (contest.attention(subject, n) for n in batches)])
+    if isinstance(subject, str):
+        return contest.ratio(node := contest.gelu(), node)
     kind = type_named(subject.name)
     shape = _WIDTH, _STREAMED_BYTES // lib.ggml_row_size(kind, _WIDTH) // 64 * 64 if few else _ROWS
     ours = contest.tensor(kind, shape)
@@ -79,6 +81,9 @@ class _Contest:
     def product(self, weights: Tensor, tokens: int) -> Tensor:
         result = self.tensor(F32, (weights.ne[1], tokens))
         return self._builder.node("mul_mat", result.data, weights, self.tensor(F32, (_WIDTH, tokens)))
+
+    def gelu(self) -> Tensor:
+        return self._builder.node("gelu", self.tensor(F32, (_WIDTH, 64)).data, self.tensor(F32, (_WIDTH, 64)))
 
     def attention(self, heads: Heads, tokens: int) -> Tensor:
         queries = self.tensor(F32, (heads.key_width, tokens, _KV_HEADS * _GROUP))

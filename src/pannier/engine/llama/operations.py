@@ -6,8 +6,9 @@ import numpy as np
 
 from pannier.engine.llama import graphs
 from pannier.engine.llama.graphs import F16, F32, Tensor
-from pannier.engine.llama.library import ffi, lib
+from pannier.engine.llama.library import ffi, lib, text
 from pannier.engine.llama.names import operation_named, type_name
+from pannier.kernels import gelu
 from pannier.kernels.attention import Heads
 from pannier.kernels.attention_jobs import Cache, Layer, Queries
 from pannier.kernels.product_jobs import Batch, Matrix, Rows
@@ -90,6 +91,14 @@ def attention(node: Tensor) -> tuple[Layer, Sight] | None:
         *(sinks.data if sinks else 0, node.data, slices * tokens, kv_heads, heads // kv_heads, scale, cap),
     )
     return layer, Sight(mask, rows, tokens, slices, cells)
+
+
+def activation(node: Tensor) -> gelu.Arguments[int] | None:
+    inputs = node.src[0]
+    if text(lib.ggml_op_desc(node)) != gelu.GELU or (inputs.type, node.type) != (F32, F32):
+        return None
+    is_dense = lib.ggml_is_contiguous(inputs) and lib.ggml_is_contiguous(node)
+    return gelu.Arguments(inputs.data, node.data, lib.ggml_nbytes(node)) if is_dense else None
 
 
 def _input_behind(mask: Tensor) -> Tensor:

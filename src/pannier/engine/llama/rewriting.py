@@ -1,6 +1,7 @@
-"""Giving ggml's threads Pannier's kernels to run, in place of a graph's products and attention."""
+"""Giving ggml's threads Pannier's kernels to run, in place of a graph's products, attention and GELU."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 from cachetools import LRUCache
@@ -10,7 +11,7 @@ from pannier.engine.llama.graphs import Builder, Graph, Tensor
 from pannier.engine.llama.library import ffi
 from pannier.engine.llama.names import operation_named
 from pannier.engine.llama.operations import Sight
-from pannier.kernels import attention_jobs, instructions, jobs, product_jobs
+from pannier.kernels import attention_jobs, gelu, instructions, jobs, product_jobs
 from pannier.kernels.arithmetic import arithmetic
 from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
@@ -20,12 +21,13 @@ from pannier.kernels.product_jobs import Matrix
 from pannier.kernels.tiling import Tiles
 from pannier.kernels.weights import WeightType
 
-# Whether to use the kernel for these, given whether the tokens are few.
-type Judge = Callable[[WeightType | Heads, bool], bool]
+type Subject = WeightType | Heads | Literal["GELU"]
+# Whether to use the kernel for it, given whether the tokens are few.
+type Judge = Callable[[Subject, bool], bool]
 # Where to read a matrix: as it is, or packed.
 type Finder = Callable[[Tensor, WeightType, Matrix], Matrix]
 
-_PRODUCTS, _ATTENTION = ("MUL_MAT", "MUL_MAT_ID"), "FLASH_ATTN_EXT"
+_PRODUCTS, _ATTENTION, _ACTIVATION = ("MUL_MAT", "MUL_MAT_ID"), "FLASH_ATTN_EXT", "UNARY"
 _REMEMBERED_BYTES = 8 << 20
 
 
@@ -38,7 +40,7 @@ class Rewriter:
 
     def __init__(self, compiler: Compiler, judge: Judge, shared_bytes: int, find: Finder | None = None) -> None:
         self._compiler, self._judge, self._shared_bytes, self._find = compiler, judge, shared_bytes, find
-        self._operations = {operation_named(name) for name in (*_PRODUCTS, _ATTENTION)}
+        self._operations = {operation_named(name) for name in (*_PRODUCTS, _ATTENTION, _ACTIVATION)}
         self._rewrites = LRUCache[tuple[bool, bytes], _Rewrite](_REMEMBERED_BYTES, lambda each: each.size)
         self._latest: dict[Graph, tuple[Graph, _Rewrite]] = {}  # a model that is partly elsewhere has several graphs
         self._memory = Memory(0, 0, 0, 0)
@@ -105,7 +107,12 @@ class _Rewrite:
     def add(self, node: Tensor) -> None:
         if 0 in node.ne:  # as in a part of a prompt that has no outputs
             return
-        made = self._attention(node) if node.op == operation_named(_ATTENTION) else self._product(node)
+        if node.op == operation_named(_ATTENTION):
+            made = self._attention(node)
+        elif node.op == operation_named(_ACTIVATION):
+            made = self._activation(node)
+        else:
+            made = self._product(node)
         self._jobs += made
         self.nodes += [self._builder.call(self._dispatcher, job.address) for job in made] or [node]
 
@@ -114,13 +121,19 @@ class _Rewrite:
             return []
         kind, matrix, batch, outputs = found
         how = arithmetic(kind, self._instructions[0])
-        if not (product_jobs.suits(how, matrix) and self._judge(kind, product_jobs.has_few_tokens(matrix, batch))):
+        if not (product_jobs.suits(how, matrix) and self._judge(kind, product_jobs.has_few_tokens(how, matrix, batch))):
             return []
         if self._find:
             matrix = self._find(node.src[0], kind, matrix)
         made = product_jobs.jobs(self._compiler, self._memory, how, matrix, batch, outputs)
         before, self._rounded = self._rounded, (node.src[1], made[0].call) if len(made) == 2 else None
         return made[1:] if before and before == self._rounded else made
+
+    def _activation(self, node: Tensor) -> list[Job]:
+        if not ((found := operations.activation(node)) and self._judge(gelu.GELU, False)):
+            return []
+        job = gelu.job(self._compiler, self._memory, self._instructions[0], found)
+        return [job] if job else []
 
     def _attention(self, node: Tensor) -> list[Job]:
         if not (self._with_attention and (found := operations.attention(node))):

@@ -1,0 +1,38 @@
+"""Floats of 16 bits as integers of 16 bits, which AVX2 multiplies half as fast again.
+
+Both factors are scaled, a block at a time, to the same length. A sum of products is at most the product of the lengths,
+so it fits 32 bits. Measured against a block's length, that rounds less than ggml does when it makes halves of inputs.
+"""
+
+import functools
+import itertools
+
+from pannier.kernels.code import I32, Value, Variable
+from pannier.kernels.weights import Block, Scales, Values, WeightType
+
+LENGTH = 32_700
+_SECTIONS = 4
+_LEAST_SQUARES = 1e-36
+
+
+@functools.cache
+def as_integers(halves: WeightType) -> WeightType:
+    """The same bytes as a type whose values are pairs of words."""
+
+    def scales(block: Block) -> Scales:
+        code = block.code
+        squares = [Variable(code.constant(code.floats, _LEAST_SQUARES)) for _ in range(4)]
+        with code.loop(0, _SECTIONS) as section:
+            for total, (_, each) in zip(itertools.cycle(squares), halves.values(block, section)):
+                total.set(each.times_plus(each, total))
+        return Scales(((squares[0] + squares[1]) + (squares[2] + squares[3])).apply("sqrt") * (1 / LENGTH))
+
+    size, size_bytes = _SECTIONS * halves.block, _SECTIONS * halves.block_bytes
+    return WeightType(halves.name, size, size_bytes, halves.values, scales, LENGTH, part=size, sections=_SECTIONS)
+
+
+def pairs(floats: Values, factor: Value) -> Values:
+    """By step, two weights of each row."""
+    inverse = factor.like(1) / factor
+    whole = ((each * inverse).apply("roundeven").to(I32) for _, each in floats)
+    return enumerate(low & 0xFFFF | high << 16 for low, high in itertools.batched(whole, 2, strict=True))
