@@ -15,7 +15,9 @@ from PIL import Image, ImageDraw
 from bench import step_share, table, workloads
 from bench.contenders import LlamaServer, Pannier
 from bench.texts import Texts
+from pannier.devices.cores import thread_count
 from tests.support import pretrained, tiny
+from tests.support.streams import loaded
 from tests.support.workers import Worker
 
 SCHEMA = {
@@ -46,16 +48,22 @@ class Lab:
             server.rest()
             yield server
 
-    def versus(self, measure, *files, **text_options):
-        """The two servers take turns at `measure`, with the same texts. Our median time, and that of the ratios."""
+    def peer(self, files, *flags):
         folder = self.folder / f"peer {len(list(self.folder.iterdir()))}"
-        with self.pannier(*files) as ours, LlamaServer("llama-server", folder, ours.models, self._llama_server) as peer:
+        return LlamaServer("llama-server", folder, files, self._llama_server, flags)
 
-            def workload(server, texts):
-                return measure(server, texts), []
+    def versus(self, measure, *files, **text_options):
+        with self.pannier(*files) as ours, self.peer(ours.models) as peer:
+            return self.compare(measure, ours, peer, **text_options)
 
-            workload.__name__ = self.folder.name
-            rounds = table.measure(workload, [ours, peer], lambda n: self.texts(n, **text_options), self._rounds)
+    def compare(self, measure, ours, peer, **text_options):
+        """The two servers take turns at `measure`, with the same texts. Our median time, and that of the ratios."""
+
+        def workload(server, texts):
+            return measure(server, texts), []
+
+        workload.__name__ = self.folder.name
+        rounds = table.measure(workload, [ours, peer], lambda n: self.texts(n, **text_options), self._rounds)
         seconds, ratios = table.row(rounds)
         return f"{seconds:.2f} s; llama-server {ratios['llama-server']:.2f}x that"
 
@@ -109,25 +117,32 @@ def schema(lab):
         return f"{median(per_token(server, p, **held) / per_token(server, p) for p in prompts):.2f}x"
 
 
+def _picture(texts):
+    picture, file = Image.new("RGB", (512, 384), "white"), io.BytesIO()
+    ImageDraw.Draw(picture).ellipse((150, 90, 350, 290), "red")
+    ImageDraw.Draw(picture).text((10, 10), texts.document(5), "black")
+    picture.save(file, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _ask(server, url, question):
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+    return server.chat([{"role": "user", "content": content}], 1).seconds
+
+
 def same_image(lab):
     """First token of a second question on the same image, SmolVLM-256M"""
-    firsts = {}
 
     def measure(server, texts):
-        picture, file = Image.new("RGB", (512, 384), "white"), io.BytesIO()
-        ImageDraw.Draw(picture).ellipse((150, 90, 350, 290), "red")
-        ImageDraw.Draw(picture).text((10, 10), texts.document(5), "black")
-        picture.save(file, "PNG")
-        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        _ask(server, url := _picture(texts), "What shape is this?")
+        return _ask(server, url, "What colour is it?")
 
-        def ask(question):
-            content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
-            return server.chat([{"role": "user", "content": content}], 1).seconds
+    return lab.versus(measure, *pretrained.smolvlm())
 
-        firsts[server.name] = ask("What shape is this?")
-        return ask("What colour is it?")
 
-    return f"{lab.versus(measure, *pretrained.smolvlm())}; the first question took {firsts['Pannier']:.1f} s"
+def new_image(lab):
+    """First token of a question on an unseen image, SmolVLM-256M"""
+    return lab.versus(lambda server, texts: _ask(server, _picture(texts), "What is this?"), *pretrained.smolvlm())
 
 
 def many_clients(lab):
@@ -155,6 +170,22 @@ def two_workers(lab):
     workers = Worker("1GiB"), Worker("1GiB"), Worker("1GiB")
     with workers[0], workers[1], workers[2], server(*workers[:2]) as split, server(workers[2]) as whole:
         return f"{median(ratio(partial(lab.texts, n)) for n in range(7)):.2f}x"
+
+
+def half_on_a_worker(lab):
+    """One answer of 96 tokens, and a 256-token prompt, with half of the layers on a worker"""
+    files, layers, threads = {"chat": [pretrained.smollm2()]}, 15, str(thread_count())
+    with (
+        Worker("1GiB", PANNIER_THREADS=threads) as our_worker,
+        Worker("1GiB", PANNIER_THREADS=threads, PANNIER_KERNELS="0") as plain,  # which leaves ggml's RPC server
+        Pannier("Pannier", lab.folder / "ours", {}, PANNIER_WORKERS=our_worker.address) as ours,
+        lab.peer(files, "--rpc", plain.address, "-ngl", str(layers)) as peer,
+    ):
+        ours.server.add("chat", *files["chat"], parameters={"num_gpu": layers})
+        answer = lab.compare(lambda server, texts: workloads.short_answer(server, texts)[0], ours, peer)
+        prompt = lab.compare(lambda server, texts: workloads.short_prompt(server, texts)[0], ours, peer)
+        assert loaded(ours.server)["chat"]["plan"]["devices"][0]["layers"] == layers
+    return f"answer: {answer}<br>prompt: {prompt}"
 
 
 def interfaces(lab):
@@ -189,6 +220,6 @@ def python_share(lab):
 
 
 CHECKS = (
-    *(longest_gap, agent_loop, schema, same_image, many_clients),
-    *(huge_prompt, two_workers, interfaces, python_share),
+    *(longest_gap, agent_loop, schema, same_image, new_image, many_clients),
+    *(huge_prompt, two_workers, half_on_a_worker, interfaces, python_share),
 )

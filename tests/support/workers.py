@@ -20,9 +20,9 @@ class Worker:
     With `really`, it still reports `memory`, but allocations beyond `really` fail.
     """
 
-    def __init__(self, memory, *, really=None, port=0, cards=""):
+    def __init__(self, memory, *, really=None, port=0, cards="", **env):
         self._memory, self._really, self._port = _bytes(memory), really, port
-        self._env = {"PANNIER_THREADS": "1", "CUDA_VISIBLE_DEVICES": cards}
+        self._env = {"PANNIER_THREADS": "1", "CUDA_VISIBLE_DEVICES": cards} | env
 
     def __enter__(self):
         options = ["--listen", f"127.0.0.1:{self._port}", "--memory", str(self._memory)]
