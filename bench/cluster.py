@@ -13,6 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -36,6 +37,7 @@ TURNS = (
     "Describe the next morning at the {}, and how the story ends.",
 )
 SOAK_TOKENS = 200
+_SETTLE_S = 3.5  # for a runner to pack its weights
 
 
 @contextmanager
@@ -169,23 +171,37 @@ def strike(head, node, fault):
     return moment
 
 
-def run(folder, model, answer_tokens, faults):
+def one_then_two(cluster, round_number, answer_tokens):
+    """Node b is absent at first, and there at the end."""
+    head = cluster.head
+    one = conversations(head, f"one-{round_number}", answer_tokens)
+    cluster.nodes["b"].start()
+    head.wait_for("b")
+    spread(head, "chat")
+    time.sleep(_SETTLE_S)
+    two = conversations(head, f"two-{round_number}", answer_tokens)
+    ratio = round(two["answer tokens a second"] / one["answer tokens a second"], 2)
+    return {"one node": one, "two nodes": two, "ratio": ratio}
+
+
+def run(folder, model, answer_tokens, faults, rounds):
     first_core, second_core = sorted(os.sched_getaffinity(0))[:2]
     weights = tiny.write("llama", folder, width=256, feed_forward=1024, context=2048)
-    env = {"PANNIER_THREADS": 1, "PANNIER_API_KEYS": "one,two", "PANNIER_ADMIN_KEYS": "admin"}
+    keys = ",".join(f"{nodes}-{number}" for nodes in ("one", "two") for number in range(rounds))
+    env = {"PANNIER_THREADS": 1, "PANNIER_API_KEYS": keys, "PANNIER_ADMIN_KEYS": "admin"}
     model = model or pretrained.smollm2()
     with RayCluster(folder, "--front-only", **env) as cluster:
-        head, report = cluster.head, {"model": model.name}
-        cluster.join("a", {first_core})
+        head, report = cluster.head, {"model": model.name, "rounds": []}
+        cluster.join("a", {first_core}), cluster.join("b", {second_core})
         head.add("chat", model), head.add("tiny", weights)
-        head.wait_for("a")
-        generate(head, "chat").raise_for_status()
-        one = report["one node"] = conversations(head, "one", answer_tokens)
-        cluster.join("b", {second_core})
-        head.wait_for("b")
-        spread(head, "chat")
-        two = report["two nodes"] = conversations(head, "two", answer_tokens)
-        report["ratio"] = round(two["answer tokens a second"] / one["answer tokens a second"], 2)
+        head.wait_for("a", "b")
+        for number in range(rounds):
+            cluster.nodes["b"].kill()
+            wait_until(lambda: not head.nodes()["b"], "the node to be missed")
+            generate(head, "chat").raise_for_status()
+            time.sleep(_SETTLE_S)
+            report["rounds"].append(one_then_two(cluster, number, answer_tokens))
+        report["median ratio"] = median(each["ratio"] for each in report["rounds"])
         head.http.post("/api/generate", json={"model": "chat", "keep_alive": 0}).raise_for_status()
         spread(head, "tiny")
         report["front"] = front_costs(head)
@@ -198,6 +214,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a GGUF for the conversations; the default is SmolLM2-135M")
     parser.add_argument("--answer-tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--faults", type=int, default=6)
     parser.add_argument("--folder", type=Path, help="keep the logs and files here")
     options = vars(parser.parse_args())

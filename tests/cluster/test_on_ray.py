@@ -70,6 +70,18 @@ def test_a_node_serves_each_dialect_from_fetched_blobs_and_keys_share_no_cache(c
     assert cached[:2] == [0, 0] and cached[2] > len(text)
 
 
+def test_named_key_is_limited_and_counted_by_the_front(cluster):
+    head = cluster.head
+    key = head.http.post("/api/keys", json={"name": "cyd", "tokens_per_minute": 20}).json()["key"]
+
+    first = chat(head, "A question that is longer than the key's limit.", key=key)
+    second = head.http.post("/api/generate", json={"model": "m"}, headers={"authorization": f"Bearer {key}"})
+
+    assert second.status_code == 429 and int(second.headers["retry-after"]) > 0
+    (row,) = (each for each in head.http.get("/api/usage").json()["usage"] if each["key"] == "cyd")
+    assert (row["prompt_tokens"], row["output_tokens"]) == (first["prompt_eval_count"], 4)
+
+
 def test_images_and_embeddings_cross_to_a_node(cluster):
     head = cluster.head
 

@@ -23,9 +23,15 @@ _RAY = {
     "RAY_worker_niceness": "0",
     # A broken connection is reported at once. Its requests have somewhere else to go.
     "RAY_timeout_ms_task_wait_for_death_info": "100",
+    # Neither the front nor a node blocks its event loop, so calls need not cross to another thread's.
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    # Serve's controller only starts replicas, and ten rounds a second take a good part of a core.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     # Records of each call, which nothing here reads.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_ROTATION_MAX_BYTES": str(8 << 20),
 }

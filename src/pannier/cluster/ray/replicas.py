@@ -6,6 +6,7 @@ Serve restarts a replica that dies. It never chooses between them, since the fro
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Mapping
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -20,11 +21,15 @@ _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 
 class _ServeLink:
     def __init__(self, name: str, handle: Any) -> None:
-        self.name = name
-        self._reports, self._send = handle.options(method_name="reports", stream=True), handle.send
+        self.name, self._handle = name, handle
+
+    @cached_property
+    def _send(self) -> Any:
+        """A handle belongs to the event loop in which it is first used, so not to the thread that made the link."""
+        return self._handle.send
 
     async def reports(self, epoch: int) -> AsyncGenerator[bytes]:
-        stream = self._reports.remote(epoch)
+        stream = self._handle.options(method_name="reports", stream=True).remote(epoch)
         try:
             async for batch in stream:
                 yield batch
