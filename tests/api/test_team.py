@@ -1,7 +1,8 @@
 """A real server that people share, through the command and the official clients."""
 
+import http.client
 import json
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import anthropic
 import ollama
@@ -129,6 +130,17 @@ def test_tokens_of_a_cancelled_answer_are_counted_and_charged(team):
     series = f'pannier_output_tokens_total{{key="leaver",model="endless:latest"}} {row["output_tokens"]}.0'
     assert series in team.http.get("/metrics").text
     assert refusal.status_code == 429 and int(refusal.headers["retry-after"]) > 60
+
+
+def test_tokens_of_a_cancelled_embedding_are_counted(team):
+    key = new_key(team, "indexer")
+    body = json.dumps({"model": team.model("minilm"), "input": ["cat " * 200] * 1000})
+    with closing(http.client.HTTPConnection("127.0.0.1", team.port)) as connection:
+        connection.request("POST", "/api/embed", body, bearer(key))
+        wait_until(lambda: "202000" in team.http.get("/ui/state").text, "the passages to be counted")
+    (row,) = wait_until(lambda: usage(team, "indexer"), "the request to be dropped")
+
+    assert (row["unfinished"], row["prompt_tokens"]) == (1, 202_000)
 
 
 def test_answer_limit_refuses_a_request_for_more_and_ends_one_that_names_no_length(team):

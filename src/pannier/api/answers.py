@@ -17,6 +17,7 @@ from pannier.chat.capabilities import capabilities
 from pannier.chat.preparation import Preparation
 from pannier.chat.request import Delta, Done, Embeddings, Event, Request, Scores, Started
 from pannier.chat.service import Service
+from pannier.fleet.session import OnCount
 
 Events = AsyncGenerator[Event]
 Numbered = AsyncGenerator[tuple[int, Event]]
@@ -45,13 +46,17 @@ async def _counted(parts: Backend, account: Exchange, events: Events) -> Events:
                     silent = False
                     parts.monitor.metrics.first_token(account.model, time.monotonic() - account.started_s)
             elif type(event) is Started:
-                if not account.tallies:  # requests that came together were all admitted before any had a size
-                    parts.limiter.check_tokens(account, time.monotonic())
-                account.tallies.append(event.tally)
+                _charge(parts, account, event.tally)
             elif type(event) is Done:
                 account.unfinished -= 1
                 parts.monitor.metrics.answered(account.model, event.usage)
             yield event
+
+
+def _charge(parts: Backend, account: Exchange, tally: Tally) -> None:
+    if not account.tallies:  # requests that came together were all admitted before any had a size
+        parts.limiter.check_tokens(account, time.monotonic())
+    account.tallies.append(tally)
 
 
 async def thinking_if_able(http: HttpRequest, request: Request) -> Request:
@@ -64,11 +69,17 @@ async def thinking_if_able(http: HttpRequest, request: Request) -> Request:
 
 
 async def compute[Result: (Embeddings, Scores)](
-    http: HttpRequest, model: str, work: Callable[[Service, Caller], Awaitable[Result]]
+    http: HttpRequest, model: str, work: Callable[[Service, Caller, OnCount], Awaitable[Result]]
 ) -> Result:
     """Embed or rerank on the caller's account."""
-    result = await work(backend(http).service, admit(http, model))
-    exchange(http).tallies.append(Tally(result.usage.prompt_tokens))
+    account = exchange(http)
+
+    def count(tokens: int) -> None:
+        if not account.tallies:  # a runner that replaces a lost one counts again
+            _charge(backend(http), account, Tally(tokens))
+
+    result = await work(backend(http).service, admit(http, model), count)
+    account.tallies = [Tally(result.usage.prompt_tokens)]
     return result
 
 

@@ -117,7 +117,7 @@ async def _embed(http: HttpRequest, body: EmbedBody, *, normalize: bool = True) 
     return await compute(
         http,
         body.model,
-        lambda service, caller: service.embed(
+        lambda service, caller, on_count: service.embed(
             body.model,
             body.texts(),
             truncate=body.truncate,
@@ -126,6 +126,7 @@ async def _embed(http: HttpRequest, body: EmbedBody, *, normalize: bool = True) 
             options=body.options,
             keep_alive_s=fields.keep_alive_s(body.keep_alive),
             caller=caller,
+            on_count=on_count,
         ),
     )
 
@@ -138,7 +139,7 @@ async def rerank(http: HttpRequest) -> Response:
     scores = await compute(
         http,
         body.model,
-        lambda service, caller: service.rerank(
+        lambda service, caller, on_count: service.rerank(
             body.model,
             body.query,
             texts,
@@ -146,6 +147,7 @@ async def rerank(http: HttpRequest) -> Response:
             options=body.options,
             keep_alive_s=keep_alive_s,
             caller=caller,
+            on_count=on_count,
         ),
     )
     results = [

@@ -22,7 +22,7 @@ from pannier.chat.request import Done, Embeddings, Event, Request, Scores, Start
 from pannier.engine.ipc.work import Media, Passages, Vectors
 from pannier.errors import InvalidRequestError
 from pannier.fleet.interface import FleetLike
-from pannier.fleet.session import Session
+from pannier.fleet.session import OnCount, Session, ignore_count
 from pannier.options import Options, resolve
 from pannier.settings import Settings
 from pannier.store.model import StoredModel
@@ -93,13 +93,14 @@ class Service:
         options: Mapping[str, Any] | None = None,
         keep_alive_s: float | None = None,
         caller: Caller = OPERATOR,
+        on_count: OnCount = ignore_count,
     ) -> Embeddings:
         if dimensions is not None and dimensions < 0:
             raise InvalidRequestError(f"dimensions must be positive, not {dimensions}")
         stored, able = await self._find(model)
         if "embedding" not in able.capabilities:
             raise InvalidRequestError(f'"{model}" does not support embeddings; choose an embedding model')
-        rows, usage = await self._read(stored, Passages(texts, 0, truncate), options, keep_alive_s, caller)
+        rows, usage = await self._read(stored, Passages(texts, 0, truncate), options, keep_alive_s, caller, on_count)
         work = partial(vectors.embeddings, rows, dimensions, normalize)
         return Embeddings(await budget.run(work, len(rows.float32)), usage)
 
@@ -113,11 +114,13 @@ class Service:
         options: Mapping[str, Any] | None = None,
         keep_alive_s: float | None = None,
         caller: Caller = OPERATOR,
+        on_count: OnCount = ignore_count,
     ) -> Scores:
         stored, able = await self._find(model)
         if not able.ranks:
             raise InvalidRequestError(f'"{model}" does not support reranking; choose a cross-encoder')
-        rows, usage = await self._read(stored, Passages(documents, 0, truncate, query), options, keep_alive_s, caller)
+        passages = Passages(documents, 0, truncate, query)
+        rows, usage = await self._read(stored, passages, options, keep_alive_s, caller, on_count)
         return Scores(vectors.relevance(rows, able.architecture), usage)
 
     async def tokenize(self, model: str, text: str, caller: Caller = OPERATOR) -> list[int]:
@@ -181,6 +184,7 @@ class Service:
         requested: Mapping[str, Any] | None,
         keep_alive_s: float | None,
         caller: Caller,
+        on_count: OnCount,
     ) -> tuple[Vectors, Usage]:
         arrived, options = perf_counter_ns(), resolve(requested or {}, model.parameters)
         if len(passages.texts) > MAX_PASSAGES:
@@ -194,6 +198,6 @@ class Service:
             load_ns = perf_counter_ns() - arrived
             context_tokens = self._context_tokens(options, session.context_tokens)
             passages = replace(passages, context_tokens=context_tokens, client=caller.client, yields=caller.yields)
-            rows = await session.embed(passages)
+            rows = await session.embed(passages, on_count)
         total_ns = perf_counter_ns() - arrived
         return rows, Usage(rows.token_count, load_ns=load_ns, prompt_ns=total_ns - load_ns, total_ns=total_ns)

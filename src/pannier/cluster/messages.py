@@ -125,4 +125,4 @@ type Report = Opened | NotOpened | Result | Unloaded | ReadBlob | Logged | Statu
 
 
 def is_last(result: channel.Result) -> bool:
-    return not isinstance(result, Output) or result.ending is not None
+    return result.ending is not None if isinstance(result, Output) else not isinstance(result, protocol.Counted)

@@ -14,6 +14,12 @@ from pannier.fleet.channel import Channel, RunnerLostError
 from pannier.fleet.channels import RunnerConnection
 from pannier.fleet.policy import events
 
+type OnCount = Callable[[int], None]  # hears how many tokens passages have, before they are read
+
+
+def ignore_count(_: int) -> None:
+    pass
+
 
 class Session:
     facts: Facts
@@ -64,8 +70,8 @@ class Session:
     async def detokenize(self, tokens: list[int]) -> bytes:
         return (await self._ask(lambda id_: protocol.Detokenize(id_, tokens), protocol.Detokenized)).text
 
-    async def embed(self, passages: Passages) -> Vectors:
-        return (await self._ask(lambda id_: protocol.Embed(id_, passages), protocol.Embedded)).vectors
+    async def embed(self, passages: Passages, on_count: OnCount = ignore_count) -> Vectors:
+        return (await self._ask(lambda id_: protocol.Embed(id_, passages), protocol.Embedded, on_count)).vectors
 
     async def generate(
         self, job: Job, retokenize: Callable[[], Awaitable[Prompt]] | None = None
@@ -96,12 +102,15 @@ class Session:
             finally:
                 connection.cancel(channel)
 
-    async def _ask[R: protocol.Reply](self, command: Callable[[int], protocol.Command], kind: type[R]) -> R:
+    async def _ask[R: protocol.Reply](
+        self, command: Callable[[int], protocol.Command], kind: type[R], on_count: OnCount = ignore_count
+    ) -> R:
         while True:
             connection, channel = await self.send(command)
             try:
                 with suppress(RunnerLostError):
-                    reply = await channel.get()
+                    while isinstance(reply := await channel.get(), protocol.Counted):
+                        on_count(reply.tokens)
                     assert isinstance(reply, kind)
                     return reply
             finally:

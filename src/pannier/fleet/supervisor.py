@@ -154,6 +154,8 @@ class Supervisor:
             case protocol.Progress(slow):
                 self._watchdog.progressed(slow_next=slow)
                 self._blocked_watchdog.progressed(slow_next=slow)
+            case protocol.Counted():
+                self.connection.deliver(report.id, report, last=False)
             case protocol.Tokenized() | protocol.Detokenized() | protocol.Embedded() | protocol.Refused():
                 self.connection.deliver(report.id, report, last=True)
                 if not any(channel.needs_steps for channel in self.connection.channels.values()):

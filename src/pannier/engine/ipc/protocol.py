@@ -186,6 +186,13 @@ class Detokenized(Message):
     text: bytes
 
 
+class Counted(Message):
+    """The tokens of passages, before they are read."""
+
+    id: int
+    tokens: int
+
+
 class Embedded(Message):
     id: int
     vectors: Vectors
@@ -245,7 +252,7 @@ Command = (
     | Forget
     | Quit
 )
-Reply = Tokenized | Detokenized | Embedded | Refused
+Reply = Tokenized | Detokenized | Counted | Embedded | Refused
 Report = Reply | Progress | Ready | Failed | Running | Stepped | PoolShort | Repaid | Saved | Wanted | Forget
 
 COMMANDS: msgpack.Decoder[Any] = msgpack.Decoder(Command)

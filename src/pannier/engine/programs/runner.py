@@ -140,6 +140,7 @@ class RunnerLoop:
         if not self._embedder:
             raise InvalidRequestError("this model does not embed; use an embedding model")
         passages = self._embedder.tokenize(command.passages)
+        self._pipe.send(protocol.Counted(command.id, sum(len(passage.tokens) for passage in passages)))
         client, yields = command.passages.client, command.passages.yields
         self._admit(command.id, partial(self._embedder.submit, command.id, passages, client, yields))
 
