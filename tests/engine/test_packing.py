@@ -12,7 +12,7 @@ from pannier.engine.llama.context import Context
 from pannier.engine.schedule.step_costs import StepCosts
 from pannier.kernels import instructions
 from pannier.planner.plan import MIB, ContextShape, Files, Placement, worker_id
-from tests.support import tiny
+from tests.support import drafted, tiny
 
 pytestmark = pytest.mark.skipif(not instructions.of_this_processor(), reason="no kernels for this processor")
 
@@ -56,9 +56,12 @@ def test_logits_stay_the_same_to_the_bit(arch, opened, tmp_path):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux says what of a file is mapped")
-@pytest.mark.parametrize("arch", ["llama", "gemma3"], ids=["an output layer", "tied embeddings"])
-def test_packed_weights_take_the_place_of_the_file_in_memory(arch, opened, tmp_path):
-    path = tiny.write(arch, tmp_path, layers=4, width=512, feed_forward=4096, tensor_type="Q8_0")
+@pytest.mark.parametrize("tied", [False, True])
+def test_packed_weights_take_the_place_of_the_file_in_memory(tied, opened, tmp_path):
+    arch, metadata, tensors = drafted.read(tiny.write("llama", tmp_path, width=512, feed_forward=4096, vocabulary=8000))
+    if tied:
+        del tensors["output.weight"]
+    path = tiny.save(tmp_path / "model.gguf", arch, metadata, tensors, "Q8_0")
     context = opened(path)
     logits(context)
     before = resident_bytes(path)
@@ -67,8 +70,8 @@ def test_packed_weights_take_the_place_of_the_file_in_memory(arch, opened, tmp_p
     logits(context)
     context.pack_weights()
 
-    assert before > 25 * MIB
-    assert resident_bytes(path) < MIB
+    assert before > 15 * MIB
+    assert resident_bytes(path) < (1 if tied else 6) * MIB  # a table that is only looked up stays
 
 
 def test_weights_that_were_read_and_not_mapped_are_left_alone(opened, tmp_path):

@@ -71,8 +71,7 @@ def multiply(how, raw, inputs, choices=None, threads=None, at_start=False, packe
     return outputs
 
 
-def is_whole(how, inputs):
-    """Whether halves may have been multiplied as integers."""
+def may_be_integers(how, inputs):
     return how.weights.name in ("f16", "bf16") and len(inputs) >= 32
 
 
@@ -80,7 +79,7 @@ def assert_product(found, how, weights, inputs):
     """To the precision of floats, given how the inputs are rounded. Weights are by token, choice and row."""
     expected = np.einsum("tcrw,tcw->tcr", weights, as_rounded(how, inputs))
     bound = np.einsum("tcrw,tcw->tcr", np.abs(weights) + np.abs(weights).max(), np.abs(inputs))
-    assert (np.abs(found - expected) <= (5e-5 if is_whole(how, inputs) else 1e-6) * bound).all()
+    assert (np.abs(found - expected) <= (5e-5 if may_be_integers(how, inputs) else 1e-6) * bound).all()
 
 
 @each_arithmetic(*WEIGHT_TYPES)

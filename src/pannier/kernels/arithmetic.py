@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from pannier.kernels import whole_halves
+from pannier.kernels import integer_halves
 from pannier.kernels.code import F32, I16, I32, Code, Value
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.weights import Block, WeightType
-from pannier.kernels.whole_halves import LENGTH
 
 _WORD_LIMIT = 2**15 - 1
 
@@ -87,9 +86,9 @@ class Arithmetic:
 
     def unpacked(self, block: Block, section: Value, factor: Value | None = None) -> Iterator[tuple[int, Value]]:
         """The vectors of a section, each with its step as counted from the section's first."""
-        if self.inputs.by_length:
+        if self.weights.by_length:
             assert factor is not None
-            yield from whole_halves.pairs(self.weights.values(block, section), factor)
+            yield from integer_halves.pairs(self.weights.values(block, section), factor)
             return
         for index, values in self.weights.values(block, section):
             vectors = self._vectors(values)
@@ -156,7 +155,5 @@ def arithmetic(weights: WeightType, instructions: InstructionSet) -> Arithmetic:
     value_bytes = {"floats": 4, "words": 2}.get(kind, 1)
     zero = weights.zero if kind in ("pairs", "unsigned") else 0
     part = min(weights.part, weights.block)
-    inputs = InputLayout(
-        weights.block, part, value_bytes, zero, kind == "pairs", weights.has_minima, weights.largest == LENGTH
-    )
+    inputs = InputLayout(weights.block, part, value_bytes, zero, kind == "pairs", weights.has_minima, weights.by_length)
     return Arithmetic(weights, instructions, kind, inputs)

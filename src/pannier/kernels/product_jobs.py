@@ -7,15 +7,15 @@ from pannier.kernels.arithmetic import Arithmetic, arithmetic
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS, PACKED_STRETCHES, direct_product, most_tokens
 from pannier.kernels.instructions import InstructionSet
+from pannier.kernels.integer_halves import as_integers
 from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
 from pannier.kernels.weights import WeightType
-from pannier.kernels.whole_halves import as_integers
 
 _SPAN_BYTES = 12 << 10  # unpacked. It leaves most of the first cache to the inputs
 _RUN_SLOTS = 256  # at most
 _ITEMS_PER_THREAD = 8  # so that a thread that is held up makes the others wait little
 _LEAST_ITEM_BYTES = 384 << 10  # of weights, for one token. Each item's first panel comes without having been prefetched
-_WHOLE_FROM_TOKENS = 32  # converting the weights takes as long as a dozen tokens
+_INTEGERS_FROM_TOKENS = 32  # converting the weights takes as long as a dozen tokens
 _LEAST_ROUNDING = 4096  # inputs in an item
 
 
@@ -65,10 +65,12 @@ def has_few_tokens(arithmetic: Arithmetic, matrix: Matrix, batch: Batch) -> bool
 def for_batch(usual: Arithmetic, matrix: Matrix, batch: Batch) -> Arithmetic:
     """Halves become integers where that is quicker."""
     kind, instructions = usual.weights, usual.instructions
-    if usual.kind != "floats" or kind.block_bytes != 2 * kind.block or instructions.byte_sums != "pairs":
-        return usual
-    whole = arithmetic(as_integers(kind), instructions)
-    return whole if batch.tokens * batch.used >= _WHOLE_FROM_TOKENS * matrix.experts and suits(whole, matrix) else usual
+    are_halves = usual.kind == "floats" and kind.block_bytes == 2 * kind.block
+    are_many = batch.tokens * batch.used >= _INTEGERS_FROM_TOKENS * matrix.experts
+    if are_halves and are_many and instructions.byte_sums == "pairs":
+        integers = arithmetic(as_integers(kind), instructions)
+        return integers if suits(integers, matrix) else usual
+    return usual
 
 
 def divide(rows: int, row_bytes: int, panel: int, runs: int, run_slots: int, threads: int) -> int:

@@ -7,8 +7,8 @@ from pannier.kernels import routing
 from pannier.kernels.arithmetic import InputLayout
 from pannier.kernels.code import F32, I8, I16, I32, I64, Code, Value, vector
 from pannier.kernels.instructions import InstructionSet
+from pannier.kernels.integer_halves import LENGTH
 from pannier.kernels.jobs import start_kernel
-from pannier.kernels.whole_halves import LENGTH
 
 _LEAST = 1e-30  # a block's largest input is taken to be at least this, so that it can divide
 

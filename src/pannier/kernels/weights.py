@@ -51,6 +51,7 @@ class WeightType:
     sections: int = 1
     start: Callable[[Value], Value] | None = field(default=None, repr=False)  # a section's first step, if they mingle
     has_minima: bool = False
+    by_length: bool = False  # its values are floats yet, which `integer_halves` rounds
     odd_at: int = 0  # where its odd bytes are
 
     @property

@@ -10,13 +10,13 @@ from pannier.engine.ipc import capabilities
 from pannier.engine.ipc.capabilities import Capability
 from pannier.engine.llama import contests, devices, graphs
 from pannier.engine.llama.graphs import Graph
-from pannier.engine.llama.library import Pointer, callback, lib, text
+from pannier.engine.llama.library import Pointer, lib, replaced, text
 from pannier.engine.llama.names import type_name
 from pannier.engine.llama.packing import PackedWeights
 from pannier.engine.llama.rewriting import Rewriter, Subject
 from pannier.kernels import instructions
 from pannier.kernels.compiling import Compiler, digest
-from pannier.kernels.weights import WEIGHT_TYPES
+from pannier.kernels.weights import WEIGHT_TYPES, WeightType
 from pannier.planner.plan import MIB, Placement, worker_of
 from pannier.settings import Settings
 
@@ -56,7 +56,12 @@ def packed_weights(placement: Placement) -> PackedWeights | None:
     """None beside a card, which borrows the host's weights for large batches, as the file has them."""
     if not (is_on() and all(worker_of(device_id) for device_id, _ in placement.layers)):
         return None
-    return PackedWeights(compiler(), lambda kind: all(wins(kind, few, None, True) for few in (True, False)))
+    return PackedWeights(compiler(), _is_worth_packing)
+
+
+def _is_worth_packing(kind: WeightType) -> bool:
+    """A batch that is left to ggml would bring the file's pages back."""
+    return all(wins(kind, few, None, packed) for packed in (False, True) for few in (True, False))
 
 
 class Acceleration:
@@ -103,8 +108,5 @@ def without_needless_repacking() -> Iterator[None]:
         repacking = lib.ggml_backend_buffer_get_type(weights.buffer)
         return not (kind and all(wins(kind, few, repacking) for few in (True, False)))
 
-    _kept = callback(table, "supports_op", supports)
-    try:
+    with replaced(table, "supports_op", supports):
         yield
-    finally:
-        table.supports_op = original

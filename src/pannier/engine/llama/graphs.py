@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pannier.engine.llama import devices
-from pannier.engine.llama.library import Pointer, callback, ffi, lib
+from pannier.engine.llama.library import Pointer, ffi, lib, replaced
 
 Tensor = Pointer
 Graph = Pointer
@@ -98,8 +98,5 @@ def at_next_backend(act: Callable[[Pointer], None]) -> Iterator[None]:
         act(backend := original(device, parameters))
         return backend
 
-    _kept = callback(table, "init_backend", make)
-    try:
+    with replaced(table, "init_backend", make):
         yield
-    finally:
-        table.init_backend = original

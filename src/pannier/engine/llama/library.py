@@ -73,6 +73,16 @@ def callback(table: Pointer, slot: str, function: Any) -> Pointer:
     return pointer
 
 
+@contextmanager
+def replaced(table: Pointer, slot: str, function: Any) -> Iterator[None]:
+    """The same for a while."""
+    original, _kept = getattr(table, slot), callback(table, slot, function)
+    try:
+        yield
+    finally:
+        setattr(table, slot, original)
+
+
 def exported(library: str, name: str) -> int | None:
     """The address of a symbol that is not declared. cffi cannot look up one whose name is no C identifier."""
     opened_libraries()

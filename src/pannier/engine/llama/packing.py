@@ -5,9 +5,9 @@ import mmap
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pannier.devices import host
 from pannier.engine.llama import graphs
@@ -32,7 +32,7 @@ class PackedWeights:
         self._places: dict[Matrix, Matrix] = {}
         self._waiting: list[tuple[WeightType, Matrix]] = []
         self._embeddings: Matrix | None = None  # if they are the output layer too
-        self._blocks: list[mmap.mmap] = []
+        self._blocks: list[NDArray[np.uint8]] = []
         self._next = self._end = 0  # of the last block
         self.count = 0  # of matrices that are packed
 
@@ -67,20 +67,15 @@ class PackedWeights:
         """Addresses for so many bytes. Memory is taken only as they are written to."""
         if self._end - self._next < size:
             try:
-                block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-            except OSError:
+                self._blocks.append(block := np.empty(size + jobs.whole_lines(1), np.uint8))  # in huge pages
+            except MemoryError:
                 return False
-            if sys.platform == "linux":
-                with suppress(OSError):  # a kernel without huge pages
-                    block.madvise(mmap.MADV_HUGEPAGE)
-            self._blocks.append(block)
-            self._next = np.frombuffer(block, np.uint8).ctypes.data
+            self._next = jobs.whole_lines(block.ctypes.data)
             self._end = self._next + size
         return True
 
     def close(self) -> None:
-        for block in self._blocks:
-            block.close()
+        self._blocks.clear()
 
 
 def pack(compiler: Compiler, kind: WeightType, matrix: Matrix, target: int, threads: int) -> Matrix:

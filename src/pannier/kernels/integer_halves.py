@@ -17,7 +17,7 @@ _LEAST_SQUARES = 1e-36
 
 @functools.cache
 def as_integers(halves: WeightType) -> WeightType:
-    """The same bytes as a type whose values are pairs of words."""
+    """The same bytes in longer blocks, whose factor is worked out as they are read."""
 
     def scales(block: Block) -> Scales:
         code = block.code
@@ -28,11 +28,13 @@ def as_integers(halves: WeightType) -> WeightType:
         return Scales(((squares[0] + squares[1]) + (squares[2] + squares[3])).apply("sqrt") * (1 / LENGTH))
 
     size, size_bytes = _SECTIONS * halves.block, _SECTIONS * halves.block_bytes
-    return WeightType(halves.name, size, size_bytes, halves.values, scales, LENGTH, part=size, sections=_SECTIONS)
+    return WeightType(
+        halves.name, size, size_bytes, halves.values, scales, LENGTH, part=size, sections=_SECTIONS, by_length=True
+    )
 
 
 def pairs(floats: Values, factor: Value) -> Values:
     """By step, two weights of each row."""
     inverse = factor.like(1) / factor
-    whole = ((each * inverse).apply("roundeven").to(I32) for _, each in floats)
-    return enumerate(low & 0xFFFF | high << 16 for low, high in itertools.batched(whole, 2, strict=True))
+    integers = ((each * inverse).apply("roundeven").to(I32) for _, each in floats)
+    return enumerate(low & 0xFFFF | high << 16 for low, high in itertools.batched(integers, 2, strict=True))
