@@ -188,6 +188,21 @@ def half_on_a_worker(lab):
     return f"answer: {answer}<br>prompt: {prompt}"
 
 
+def worker_sampling(lab):
+    """Time with whole rows of logits from a worker, over that with candidates: for one answer, and for eight chats"""
+    threads, found = str(thread_count()), []
+    with (
+        Worker("1GiB", PANNIER_THREADS=threads) as first,
+        Worker("1GiB", PANNIER_THREADS=threads) as second,
+        lab.pannier(PANNIER_WORKERS=first.address, PANNIER_DEVICE_SAMPLING="on") as on,
+        lab.pannier(PANNIER_WORKERS=second.address, PANNIER_DEVICE_SAMPLING="off") as off,
+    ):
+        for workload in workloads.short_answer, partial(workloads.eight_chats, tokens=32):
+            ratios = (workload(off, lab.texts(n))[0] / workload(on, lab.texts(n))[0] for n in range(7))
+            found.append(f"{median(ratios):.2f}x")
+    return ", ".join(found)
+
+
 def interfaces(lab):
     """Time of a 100-token answer through each interface, over the native route's"""
     routes = {"native": "/api/chat", "OpenAI": "/v1/chat/completions", "Responses": "/v1/responses"}
@@ -221,5 +236,5 @@ def python_share(lab):
 
 CHECKS = (
     *(longest_gap, agent_loop, schema, same_image, new_image, many_clients),
-    *(huge_prompt, two_workers, half_on_a_worker, interfaces, python_share),
+    *(huge_prompt, two_workers, half_on_a_worker, worker_sampling, interfaces, python_share),
 )

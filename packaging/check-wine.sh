@@ -56,9 +56,9 @@ if [[ ! -f $work/ready-$python ]]; then
 fi
 
 uv pip install --quiet --python-platform windows --python-version $python --only-binary :all: \
-    --target "$work/venv/Lib/site-packages" --requirements "$checkout/pyproject.toml" pytest pytest-timeout
+    --target "$work/venv/Lib/site-packages" --requirements "$checkout/pyproject.toml" pytest pytest-timeout pytest-xdist
 
 cd "$checkout"
 # Wine gives Python no usable standard streams unless they are pipes.
 # shellcheck disable=SC2016
-: | isolated 'wine "$@"' "$work/venv/Scripts/python.exe" -m pytest -p no:cacheprovider packaging/smoke --service "$@" 2>&1 | cat
+: | isolated 'wine "$@"' "$work/venv/Scripts/python.exe" -m pytest -p no:cacheprovider packaging/smoke -n0 --service "$@" 2>&1 | cat

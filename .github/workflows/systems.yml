@@ -46,11 +46,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: python -m pip install . pytest pytest-timeout
+      - run: python -m pip install . pytest pytest-timeout pytest-xdist
       - run: pannier engine install && pannier doctor
         env:
           GITHUB_TOKEN: ${{ github.token }} # runners share their addresses' rate limit
-      - run: python -m pytest packaging/smoke --service
+      - run: python -m pytest packaging/smoke -n0 --service
 
   image:
     runs-on: ubuntu-24.04
