@@ -45,9 +45,10 @@ async function act(model, action) {
 const release = (model) => request("api/generate", { body: { model: model.name, keep_alive: 0 } });
 
 function unload(model) {
-  const busy = runnersOf(model).some((running) => running.requests);
   act(model, async () => {
     await release(model);
+    await poll(); // what the page shows may be a second old
+    const busy = runnersOf(model).some((running) => running.requests);
     return busy ? `${model.name} will unload once its requests have finished.` : `Unloaded ${model.name}.`;
   });
 }
