@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-_LEAST_ROOM = 64
+_SPARE_ROOM = 32  # passages seldom fill a share exactly, and each batch costs as much as two dozen tokens
 
 
 class Pick(NamedTuple):
@@ -46,7 +46,7 @@ class Backlog:
         With several lanes the last batches are smaller, so that all lanes end together.
         """
         if lanes > 1:
-            room = min(room, max(_LEAST_ROOM, self._tokens // (2 * lanes)))
+            room = min(room, self._tokens // lanes + _SPARE_ROOM)
         order = [request for request in self._waiting if request not in self._yielding] or list(self._waiting)
         for request in [*order[1:], order[0]]:
             if self._clients[request] == self._clients[order[0]]:
