@@ -26,7 +26,7 @@ class Watched(ExitStack):
 
     def __init__(self, monkeypatch, path, wins=True, cache_type="f16"):
         super().__init__()
-        self.left, self.rewrites, choose, rewrite = set(), 0, rewriting.Rewriter.choose, rewriting._Rewrite
+        self.left, self.rewrites, choose, rewrite = set(), 0, rewriting.Rewriter.choose, rewriting.Rewrite
 
         def watch(rewriter, graph, threads):
             chosen = choose(rewriter, graph, threads)
@@ -39,7 +39,7 @@ class Watched(ExitStack):
 
         monkeypatch.setattr(acceleration, "wins", lambda *_: wins)
         monkeypatch.setattr(rewriting.Rewriter, "choose", watch)
-        monkeypatch.setattr(rewriting, "_Rewrite", count)
+        monkeypatch.setattr(rewriting, "Rewrite", count)
         self.model = self.enter_context(closing(loading.load_model(Files(str(path)), Placement())))
         shape = ContextShape(1024, 4, 256, 16, cache_type=cache_type)
         self.context = self.enter_context(closing(Context(self.model, shape, 2, [], 0)))
@@ -71,7 +71,7 @@ def test_kernels_take_over_and_keep_the_logits(arch, weights, cache, tolerance, 
         logits = watched.read(250, 7, 1, 1)
 
     assert "CUSTOM" in watched.left
-    assert not watched.left & {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"}
+    assert not watched.left & {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "SWIGLU", "GEGLU"}
     assert error(logits, path, 259) < tolerance
 
 
@@ -112,6 +112,18 @@ def test_mask_with_biases_is_left_to_ggml(hidden, ours):
     weights = np.exp(0.1 * queries @ keys.T + mask)
     assert (graphs.nodes_of(chosen) != [node]) == ours
     assert result == pytest.approx(weights / weights.sum(1, keepdims=True) @ keys, abs=2e-3)
+
+
+def test_graph_whose_nodes_stay_in_place_is_rewritten_when_an_operand_moves():
+    builder, rewriter = Builder(), rewriting.Rewriter(acceleration.compiler(), lambda *_: True, 1 << 20)
+    numbers = np.arange(4 * 32, dtype=np.float32).reshape(4, 32)
+    first, second = (builder.tensor(F32, numbers.ctypes.data, (32,)) for _ in range(2))
+    graph = graphs.with_nodes(None, [builder.node("add", numbers[3].ctypes.data, first, second)])
+
+    for row in 1, 2, 1:
+        second.data = numbers[row].ctypes.data
+        lib.ggml_backend_graph_compute(graphs.new_backend(threads=1), rewriter.choose(graph, 1))
+        assert np.array_equal(numbers[3], numbers[0] + numbers[row])
 
 
 def test_contest_is_held_once_and_its_result_decides(tmp_path, monkeypatch):
@@ -157,6 +169,10 @@ def test_huge_pages_are_asked_for_within_the_weights_but_not_for_a_table_that_is
     )
 
     assert list(huge_pages.pages(mappings, {5})) == [2 * MIB, 4 * MIB]
+
+
+def test_row_operations_agree_with_ggml_in_their_contest():
+    assert contests.speed_up(acceleration.compiler(), "row operations", False, None) > 0
 
 
 @pytest.mark.parametrize("few", [False, True])

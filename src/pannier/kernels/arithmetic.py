@@ -4,7 +4,7 @@ Lanes are rows. A *step* multiplies one vector of weights by four bytes of a tok
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -110,20 +110,29 @@ class Arithmetic:
             return scale.to(F32)
         return scale.view(scale.code.words).pick(lane // 2 * 2 for lane in range(2 * len(scale)))
 
-    def step(self, total: Value | None, weights: Value, inputs: Value) -> Value:
-        """Add a step's products to a part's sum, if it has one yet. All three may come as any type of vector."""
-        code, intrinsic = weights.code, self.instructions.byte_product
+    def step(self, totals: Sequence[Value | None], weights: Sequence[Value], inputs: Value) -> list[Value]:
+        """Add a step's products to a part's sum for each group, if it has one yet. Any type of vector will do."""
+        code, intrinsic, groups = inputs.code, self.instructions.byte_product, zip(totals, weights, strict=True)
         match self.kind:
             case "floats":
-                return weights * inputs if total is None else weights.times_plus(inputs, total)
+                return [each * inputs if total is None else each.times_plus(inputs, total) for total, each in groups]
             case "pairs":
-                products = code.call(intrinsic, code.words, weights.view(code.bytes), inputs.view(code.bytes))
+                made = [
+                    code.call(intrinsic, code.words, each.view(code.bytes), inputs.view(code.bytes)) for each in weights
+                ]
             case "words":
-                products = _pairs_of_words(weights, inputs)
+                made = [_pairs_of_words(each, inputs) for each in weights]
             case _:
-                before = code.constant(code.ints, 0) if total is None else total.view(code.ints)
-                return code.call(intrinsic, code.ints, before, weights.view(code.bytes), inputs.view(code.bytes))
-        return products if total is None else (products + total.view(products.type)).pinned()
+                starts = [code.constant(code.ints, 0) if total is None else total.view(code.ints) for total in totals]
+                return [
+                    code.call(intrinsic, code.ints, start, each.view(code.bytes), inputs.view(code.bytes))
+                    for start, each in zip(starts, weights, strict=True)
+                ]
+        made = [each.pinned() for each in made]  # Zen 3 is quickest with the additions after all multiplications
+        return [
+            each if total is None else (each + total.view(each.type)).pinned()
+            for total, each in zip(totals, made, strict=True)
+        ]
 
     def no_parts(self, code: Code) -> Value:
         return code.constant(code.ints if self.kind == "pairs" else code.floats, 0)

@@ -87,7 +87,7 @@ class Value:
         if isinstance(element, ir.IntType):
             name = "fptosi" if self.is_float else "sext" if element.width > self.element.width else "trunc"
         else:
-            name = "fpext" if self.is_float else "sitofp"
+            name = "sitofp" if not self.is_float else "fptrunc" if element == F16 else "fpext"
         return Value(self.code, getattr(self.code.builder, name)(self.raw, kind))
 
     def pick(self, lanes: Iterable[int], more: Value | None = None) -> Value:
@@ -99,9 +99,9 @@ class Value:
         )
         return Value(self.code, picked)
 
-    def splat(self) -> Value:
-        """In every lane of a vector."""
-        return self.view(vector(self.type, 1)).pick([0] * self.code.lanes)
+    def splat(self, count: int = 0) -> Value:
+        """In every lane of a vector, or so many times."""
+        return self.view(vector(self.element, 1)).pick([0] * (count or self.code.lanes))
 
     def choose(self, if_true: Value, otherwise: Operand) -> Value:
         return Value(self.code, self.code.builder.select(self.raw, if_true.raw, if_true.like(otherwise).raw))

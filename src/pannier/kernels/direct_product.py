@@ -4,6 +4,7 @@ Each vector of weights is multiplied as soon as it is unpacked. An item's rows a
 read side by side, since the processor prefetches a few long streams best. In the file's layout, every lane has one.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from pannier.kernels.arithmetic import Arithmetic
@@ -12,8 +13,10 @@ from pannier.kernels.jobs import pieces, start_kernel
 from pannier.kernels.layouts import FileBlock, PackedBlock, block_type
 from pannier.kernels.product import Arguments, item_of, output_of
 
+type Blocks = Sequence[FileBlock | PackedBlock]  # one of each group
+
 FEW_TOKENS = 4
-PACKED_STRETCHES = 2  # for one or two tokens. More are bound by arithmetic
+PACKED_STRETCHES = 2  # for a few tokens, whose inputs they share. The sums of more would not fit in the registers
 _AHEAD_BYTES = 4608  # of all streams together
 
 
@@ -29,20 +32,18 @@ def direct_product(arithmetic: Arithmetic, packed: bool) -> Code:
     code, given, item, scratch = start_kernel(arithmetic.instructions, Arguments[Value])
     weights, first_row, end_row, first_slot, slots = item_of(given, item)
     for tokens in range(1, most_tokens(arithmetic, packed) + 1):
-        groups = PACKED_STRETCHES if packed and tokens <= 2 else 1
+        groups = PACKED_STRETCHES if packed and tokens <= FEW_TOKENS else 1
         stretches, step = (groups, code.lanes) if packed else (code.lanes, 1)
         apart = (end_row - first_row) // (stretches * step) * step  # rows. If some are left over, stretches overlap
         with code.when(slots.equals(tokens)), code.loop(first_row, end_row - apart * (stretches - 1), step) as first:
             rows = [first + apart * group for group in range(groups)]
-            tiles = [_Tile(arithmetic, tokens, scratch, _AHEAD_BYTES // stretches) for _ in rows]
+            tile = _Tile(arithmetic, tokens, groups, scratch, _AHEAD_BYTES // stretches)
             with code.loop(0, given.blocks) as index:
                 inputs = (given.rounded + (index * given.slots + first_slot) * arithmetic.inputs.size).pinned()
-                for row, tile in zip(rows, tiles, strict=True):
-                    start, lane_bytes = weights + row * given.row_bytes, apart * given.row_bytes
-                    tile.add(block_type(packed)(arithmetic.weights, start, lane_bytes, index), inputs)
-            for row, tile in zip(rows, tiles, strict=True):
-                for token, total in enumerate(tile.totals):
-                    _store(total, output_of(given, first_slot + token) + row * 4, None if packed else apart * 4)
+                starts, lane_bytes = [weights + row * given.row_bytes for row in rows], apart * given.row_bytes
+                tile.add([block_type(packed)(arithmetic.weights, each, lane_bytes, index) for each in starts], inputs)
+            for total, (token, row) in zip(tile.totals, itertools.product(range(tokens), rows), strict=True):
+                _store(total, output_of(given, first_slot + token) + row * 4, None if packed else apart * 4)
     return code
 
 
@@ -55,70 +56,82 @@ def _store(total: Value, address: Value, lane_bytes: Value | None) -> None:
 
 
 class _Tile:
-    """The products of a row in each lane with each token, summed up a block at a time."""
+    """The products of groups of rows with each token, summed up a block at a time. Sums go by token, then by group."""
 
-    def __init__(self, arithmetic: Arithmetic, tokens: int, scratch: Value, ahead_bytes: int) -> None:
+    def __init__(self, arithmetic: Arithmetic, tokens: int, groups: int, scratch: Value, ahead_bytes: int) -> None:
         code = self._code = scratch.code
         self._arithmetic, self._scratch, self._ahead_bytes = arithmetic, scratch, ahead_bytes
+        self._tokens, self._groups = tokens, groups
         self._part_steps = arithmetic.steps // arithmetic.weights.parts
-        self.totals = [Variable(code.constant(code.floats, 0)) for _ in range(tokens)]
+        self.totals = [Variable(code.constant(code.floats, 0)) for _ in range(tokens * groups)]
 
-    def add(self, block: FileBlock | PackedBlock, inputs: Value) -> None:
+    def add(self, blocks: Blocks, inputs: Value) -> None:
         arithmetic, layout = self._arithmetic, self._arithmetic.inputs
         if not arithmetic.weights.scales:
-            for total, each in zip(self.totals, self._only_part(block, inputs), strict=True):
+            for total, each in zip(self.totals, self._only_part(blocks, inputs), strict=True):
                 total.set(total + each)
             return
-        factor, scales, minima = arithmetic.weights.scales(block)
-        for part, least in enumerate(minima):
-            for total, each in zip(self.totals, self._numbers(inputs + layout.sums + 4 * part), strict=True):
-                total.set(least.times_plus(each, total).pinned())
-        sums = self._scaled_parts(block, inputs, scales) if scales else self._only_part(block, inputs)
-        for total, each, theirs in zip(self.totals, sums, self._numbers(inputs + layout.factor), strict=True):
-            total.set(arithmetic.as_floats(each).times_plus(factor * theirs, total))
+        factors = []
+        for group, block in enumerate(blocks):
+            factor, scales, minima = arithmetic.weights.scales(block)
+            factors.append(factor)
+            for part, scale in enumerate(scales):
+                self._code.store(arithmetic.unpacked_scale(scale), self._scratch + self._place(part, group))
+            for part, least in enumerate(minima):
+                pairs = zip(
+                    self.totals[group :: self._groups], self._numbers(inputs + layout.sums + 4 * part), strict=True
+                )
+                for total, each in pairs:
+                    total.set(least.times_plus(each, total).pinned())
+        sums = self._scaled_parts(blocks, inputs) if scales else self._only_part(blocks, inputs)
+        both = (ours * theirs for theirs in self._numbers(inputs + layout.factor) for ours in factors)
+        for total, each, factor in zip(self.totals, sums, both, strict=True):
+            total.set(arithmetic.as_floats(each).times_plus(factor, total))
 
-    def _only_part(self, block: FileBlock | PackedBlock, inputs: Value) -> Sequence[Value]:
-        ((_, sums),) = self._parts(block, inputs, self._code.number(0))
+    def _place(self, part: int, group: int) -> int:
+        return (part * self._groups + group) * self._code.vector_bytes
+
+    def _only_part(self, blocks: Blocks, inputs: Value) -> Sequence[Value]:
+        ((_, sums),) = self._parts(blocks, inputs, self._code.number(0))
         return sums
 
-    def _scaled_parts(self, block: FileBlock | PackedBlock, inputs: Value, scales: Sequence[Value]) -> Sequence[Value]:
+    def _scaled_parts(self, blocks: Blocks, inputs: Value) -> Sequence[Value]:
         """The sections are a real loop, so the scales wait in the scratch. Unrolled, it takes a third longer."""
         code, arithmetic = self._code, self._arithmetic
-        for index, scale in enumerate(scales):
-            code.store(arithmetic.unpacked_scale(scale), self._scratch + index * code.vector_bytes)
         scaled = [Variable(arithmetic.no_parts(code)) for _ in self.totals]
         with code.loop(0, arithmetic.weights.sections) as section:
-            first = (self._scratch + arithmetic.first_step(section) // self._part_steps * code.vector_bytes).pinned()
-            for part, sums in self._parts(block, inputs, section):
-                scale = code.load(code.floats, first + part * code.vector_bytes)
-                for each, total in zip(scaled, sums, strict=True):
+            first = (self._scratch + arithmetic.first_step(section) // self._part_steps * self._place(1, 0)).pinned()
+            for part, sums in self._parts(blocks, inputs, section):
+                scales = [code.load(code.floats, first + self._place(part, group)) for group in range(self._groups)]
+                for each, total, scale in zip(scaled, sums, scales * self._tokens, strict=True):
                     each.set(arithmetic.add_part(each, total, scale).pinned())
         return scaled
 
-    def _parts(
-        self, block: FileBlock | PackedBlock, inputs: Value, section: Value
-    ) -> Iterator[tuple[int, Sequence[Value]]]:
-        """Each part, counted from the section's first, with its sum for each token. Prefetches are spread evenly."""
+    def _parts(self, blocks: Blocks, inputs: Value, section: Value) -> Iterator[tuple[int, Sequence[Value]]]:
+        """Each part, counted from the section's first, with its sums. Prefetches are spread evenly."""
         code, arithmetic, kind = self._code, self._arithmetic, self._arithmetic.weights
         size, first_step = pieces(kind.block_bytes, kind.sections), arithmetic.first_step(section)
-        lines, count = block.lines(section * size, size), arithmetic.steps // kind.sections
-        values, sums = (inputs + first_step * 4).pinned(), list[Value]()
+        lines = [
+            line for each in zip(*(block.lines(section * size, size) for block in blocks), strict=True) for line in each
+        ]
+        count = arithmetic.steps // kind.sections
+        values, sums = (inputs + first_step * 4).pinned(), list[list[Value]]()
         starts = inputs + first_step // self._part_steps * 4 + arithmetic.inputs.starts
-        for index, (step, weights) in enumerate(arithmetic.unpacked(block, section)):
+        for index, found in enumerate(zip(*(arithmetic.unpacked(block, section) for block in blocks), strict=True)):
             for line in lines[index * len(lines) // count : (index + 1) * len(lines) // count]:
                 code.prefetch(line + self._ahead_bytes)
+            step, weights = found[0][0], [each for _, each in found]
             part = step // self._part_steps
             before = sums if index % self._part_steps else self._starts(starts + 4 * part)
             pairs = zip(before, self._numbers(values + 4 * step), strict=True)
-            sums = [arithmetic.step(total, weights, each) for total, each in pairs]
+            sums = [arithmetic.step(totals, weights, each) for totals, each in pairs]
             if (index + 1) % self._part_steps == 0:
-                yield part, sums
+                yield part, [each for of_token in sums for each in of_token]
 
-    def _starts(self, address: Value) -> Sequence[Value | None]:
-        return list(self._numbers(address)) if self._arithmetic.inputs.zero else [None] * len(self.totals)
+    def _starts(self, address: Value) -> Sequence[Sequence[Value | None]]:
+        starts = self._numbers(address) if self._arithmetic.inputs.zero else [None] * self._tokens
+        return [[each] * self._groups for each in starts]
 
     def _numbers(self, address: Value) -> Iterator[Value]:
         """The four bytes at this place in the first token's inputs and in each other's, in every lane."""
-        return (
-            self._code.everywhere(address + self._arithmetic.inputs.size * each) for each in range(len(self.totals))
-        )
+        return (self._code.everywhere(address + self._arithmetic.inputs.size * each) for each in range(self._tokens))

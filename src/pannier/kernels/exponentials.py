@@ -1,9 +1,9 @@
-"""Powers of two and the hyperbolic tangent, on vectors."""
+"""Powers of two, the sigmoid and the hyperbolic tangent, on vectors."""
 
 import functools
 import math
 
-from pannier.kernels.code import Value
+from pannier.kernels.code import I32, Value, vector
 
 LOG2_E = math.log2(math.e)
 
@@ -17,10 +17,14 @@ def power_of_two(exponents: Value) -> Value:
     rest = exponents - (rounded - _ROUNDER)
     terms = [math.log(2) ** n / math.factorial(n) for n in range(5, -1, -1)]
     power = functools.reduce(lambda total, term: total.times_plus(rest, term), terms[1:], rest.like(terms[0]))
-    whole = (rounded.view(exponents.code.ints) << 23).view(power.type)
+    whole = (rounded.view(vector(I32, len(exponents))) << 23).view(power.type)
     return (exponents < _LEAST_POWER).choose(power.like(0), power * whole)
 
 
+def sigmoid(exponents: Value) -> Value:
+    """With powers of two in the place of those of e."""
+    return exponents.like(1) / (power_of_two(exponents.like(-_LEAST_POWER).min(exponents * -1)) + 1)
+
+
 def tanh(values: Value) -> Value:
-    one = values.like(1)
-    return one - values.like(2) / (power_of_two(values.like(-_LEAST_POWER).min(values * (2 * LOG2_E))) + one)
+    return sigmoid(values * (2 * LOG2_E)).times_plus(2, -1)

@@ -11,6 +11,7 @@ from pannier.kernels.code import I32, Value, Variable
 from pannier.kernels.weights import Block, Scales, Values, WeightType
 
 LENGTH = 32_700
+FROM_TOKENS = 32  # converting the weights takes as long as a dozen tokens
 _SECTIONS = 4
 _LEAST_SQUARES = 1e-36
 

@@ -10,7 +10,7 @@ from pannier.kernels.instructions import InstructionSet
 SCRATCH_BYTES = 768 << 10  # for each thread
 
 # The fields of a job, in bytes. Threads write to the first, so it has a line to itself however the job is aligned.
-_TAKEN, _KERNEL, _ITEMS, _THREADS, _SCRATCH, _ARGUMENTS = 56, 120, 128, 136, 144, 152
+_TAKEN, _KERNEL, _ITEMS, _THREADS, _SCRATCH, _NEXT, _ARGUMENTS = 56, 120, 128, 136, 144, 152, 160
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +26,33 @@ class Memory:
 class Job:
     """It can run any number of times, but only when all threads have left the job before it."""
 
+    __slots__ = "_fields", "_kept", "address"
+
     def __init__(self, kernel: int, items: int, memory: Memory, arguments: Sequence[int], keep: object = None) -> None:
-        self._fields = array.array(
-            "q", [*[0] * (_KERNEL // 8), kernel, items, memory.threads, memory.scratch, *arguments]
-        )
-        self._kept = keep  # what the arguments point to
+        fields = [*[0] * (_KERNEL // 8), kernel, items, memory.threads, memory.scratch, 0, *arguments]
+        self._fields, self._kept = array.array("q", fields), keep  # what the arguments point to
         self.address = self._fields.buffer_info()[0]
-        self.call = kernel, arguments
+
+    @property
+    def kernel(self) -> int:
+        return self._fields[_KERNEL // 8]
+
+    @property
+    def arguments(self) -> Sequence[int]:
+        return self._fields[_ARGUMENTS // 8 :]
+
+    def at(self, *addresses: int) -> Job:
+        """A copy with these as its first arguments."""
+        other = object.__new__(Job)
+        other._fields, other._kept = self._fields[:], self._kept
+        for index, address in enumerate(addresses, _ARGUMENTS // 8):
+            other._fields[index] = address
+        other.address = other._fields.buffer_info()[0]
+        return other
+
+    def follow_with(self, other: Job) -> None:
+        """Have each item go on to another job, which has as many. The caller keeps that one."""
+        self._fields[_NEXT // 8] = other.address
 
 
 def start_kernel[A](instructions: InstructionSet, kind: Callable[..., A]) -> tuple[Code, A, Value, Value]:
@@ -51,7 +71,10 @@ def dispatcher(instructions: InstructionSet) -> Code:
     scratch = code.load(I64, job + _SCRATCH) + item * SCRATCH_BYTES
     threads = threads.to(I64).min(code.load(I64, job + _THREADS))  # any others have no scratch
     with code.when(item < threads), code.repeat(lambda: item < items):
-        code.call(code.load(I64, job + _KERNEL), VOID, job + _ARGUMENTS, item, scratch)
+        link = Variable(job)
+        with code.repeat(lambda: link.differs(0)):
+            code.call(code.load(I64, link + _KERNEL), VOID, link + _ARGUMENTS, item, scratch)
+            link.set(code.load(I64, link + _NEXT))
         item.set(count_to(code, job + _TAKEN, items) + threads)
     return code
 

@@ -7,7 +7,7 @@ Meanwhile the next panel is prefetched at an even pace, so memory never rests.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pannier.kernels import routing
+from pannier.kernels import integer_halves, routing
 from pannier.kernels.arithmetic import Arithmetic
 from pannier.kernels.code import F32, I64, LINE_BYTES, Code, Value, Variable, vector
 from pannier.kernels.jobs import start_kernel
@@ -18,6 +18,7 @@ UNPACKED_BYTES = 48 << 10  # the most that a span takes. A run's sums follow it 
 
 class Arguments[N](NamedTuple):
     weights: N
+    outputs: N
     row_bytes: N
     expert_bytes: N
     rows: N  # at least a panel
@@ -25,7 +26,6 @@ class Arguments[N](NamedTuple):
     span: N
     rounded: N
     slots: N
-    outputs: N
     output_bytes: N  # from a slot's to the next
     routes: N  # both 0 without experts
     runs: N
@@ -93,9 +93,11 @@ class _Panel:
         # Half of the next panel is prefetched while this one is unpacked, and half while it is multiplied.
         self._ahead = Variable(weights + given.row_bytes * self._rows)
         self._block_share = self._rows * arithmetic.weights.block_bytes // 2
-        self._part_share = self._block_share // arithmetic.weights.parts
+        part_share = self._block_share // arithmetic.weights.parts
         tiles = (slots + (arithmetic.tile_tokens - 1)) // arithmetic.tile_tokens
-        self._part_pace = code.number(self._part_share) // tiles
+        self._part_pace = code.number(part_share) // tiles
+        fewest_tiles = integer_halves.FROM_TOKENS // arithmetic.tile_tokens if arithmetic.weights.by_length else 1
+        self._fastest_pace = part_share // fewest_tiles
 
     def unpack(self, start: Value, blocks: Value) -> None:
         code, arithmetic, kind = self._code, self._arithmetic, self._arithmetic.weights
@@ -193,8 +195,8 @@ class _Panel:
         code, arithmetic, groups = self._code, self._arithmetic, self._groups
         steps = arithmetic.steps // arithmetic.weights.parts
         inputs_share = len(tokens) * arithmetic.inputs.size // arithmetic.weights.parts
-        wanted = [self._ahead + offset for offset in range(0, self._part_share, LINE_BYTES)]
-        if arithmetic.weights.parts > 1:  # with other types this costs more than it gains
+        wanted = [self._ahead + offset for offset in range(0, self._fastest_pace, LINE_BYTES)]
+        if arithmetic.weights.block > 32:  # with shorter blocks this costs more than it gains
             wanted += [self._inputs_ahead + offset for offset in range(0, inputs_share, LINE_BYTES)]
         weights = [each + part * (steps * code.vector_bytes) for each in weights]
         tokens = [each + part * (4 * steps) for each in tokens]
@@ -205,9 +207,7 @@ class _Panel:
             vectors, sums = self._vectors(weights, step), []
             for index, token in enumerate(tokens):
                 inputs = self._code.everywhere(token + 4 * step)
-                sums += [
-                    arithmetic.step(before[index * groups + group], each, inputs) for group, each in enumerate(vectors)
-                ]
+                sums += arithmetic.step(before[index * groups : (index + 1) * groups], vectors, inputs)
             before = list(sums)
         self._ahead.set(self._ahead + self._part_pace)
         self._inputs_ahead.set(self._inputs_ahead + inputs_share)

@@ -2,21 +2,18 @@
 
 from typing import NamedTuple
 
-from pannier.kernels import layouts, product, rounding, routing
+from pannier.kernels import integer_halves, layouts, product, rounding, routing, row_jobs
 from pannier.kernels.arithmetic import Arithmetic, arithmetic
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS, PACKED_STRETCHES, direct_product, most_tokens
 from pannier.kernels.instructions import InstructionSet
-from pannier.kernels.integer_halves import as_integers
 from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
 from pannier.kernels.weights import WeightType
 
-_SPAN_BYTES = 12 << 10  # unpacked. It leaves most of the first cache to the inputs
+_SPAN_BYTES = 17 << 10  # unpacked. It leaves most of the first cache to the inputs
 _RUN_SLOTS = 256  # at most
 _ITEMS_PER_THREAD = 8  # so that a thread that is held up makes the others wait little
 _LEAST_ITEM_BYTES = 384 << 10  # of weights, for one token. Each item's first panel comes without having been prefetched
-_INTEGERS_FROM_TOKENS = 32  # converting the weights takes as long as a dozen tokens
-_LEAST_ROUNDING = 4096  # inputs in an item
 
 
 class Rows(NamedTuple):
@@ -66,9 +63,9 @@ def for_batch(usual: Arithmetic, matrix: Matrix, batch: Batch) -> Arithmetic:
     """Halves become integers where that is quicker."""
     kind, instructions = usual.weights, usual.instructions
     are_halves = usual.kind == "floats" and kind.block_bytes == 2 * kind.block
-    are_many = batch.tokens * batch.used >= _INTEGERS_FROM_TOKENS * matrix.experts
+    are_many = batch.tokens * batch.used >= integer_halves.FROM_TOKENS * matrix.experts
     if are_halves and are_many and instructions.byte_sums == "pairs":
-        integers = arithmetic(as_integers(kind), instructions)
+        integers = arithmetic(integer_halves.as_integers(kind), instructions)
         return integers if suits(integers, matrix) else usual
     return usual
 
@@ -150,15 +147,17 @@ def _pass(
         run_size = slots if direct else run_slots(slots, matrix.rows // panel, arithmetic.tile_tokens, memory.threads)
         run_count = pieces(slots, run_size)
 
-    item_slots = max(_LEAST_ROUNDING // matrix.width, pieces(slots, 4 * memory.threads))
+    item_slots = row_jobs.divide(slots, matrix.width, memory.threads).item_rows
     kernel = compiler.address(rounding.rounding, arithmetic.inputs, instructions)
     arguments = rounding.Arguments(*batch.inputs[:2], routes, rounded, slots, blocks, span, item_slots)
     made.append(Job(kernel, pieces(slots, item_slots), memory, arguments))
 
     item_rows = divide(matrix.rows, matrix.row_bytes, panel, run_count, pieces(slots, run_count), memory.threads)
     row_items = pieces(matrix.rows, item_rows)
-    weights = matrix.address, matrix.row_bytes, matrix.expert_bytes, matrix.rows, blocks, span
+    shape = matrix.row_bytes, matrix.expert_bytes, matrix.rows, blocks, span
     division = routes, runs, run_size, item_rows, row_items
     kernel = compiler.address(direct_product if direct else product.product, arithmetic, matrix.packed)
-    multiplying = product.Arguments(*weights, rounded, slots, *outputs[:2], *division)
+    multiplying = product.Arguments(
+        matrix.address, outputs.address, *shape, rounded, slots, outputs.token_bytes, *division
+    )
     return [*made, Job(kernel, run_count * row_items, memory, multiplying)]

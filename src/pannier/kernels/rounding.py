@@ -47,13 +47,13 @@ def _round(layout: InputLayout, source: Value, target: Value) -> None:
     largest = inputs.apply("fabs").view(vector(I32, layout.block)).fold(Value.max)[0]  # as integers, which keeps a NaN
     largest = largest.max(code.constant(F32, _LEAST).view(I32)).view(F32)
     if layout.by_length:
-        small = inputs * (largest.like(1) / largest).view(vector(F32, 1)).pick([0] * layout.block)  # squares overflow
+        small = inputs * (largest.like(1) / largest).splat(layout.block)  # squares overflow
         length = (small * small).fold(operator.add).max(1).apply("sqrt")[0]
         factor = largest * (length / LENGTH)
     else:
         factor = largest / (2 ** (8 * layout.value_bytes - 1) - 1)
     code.store(factor, target + layout.factor)
-    inverse = (factor.like(1) / factor).view(vector(F32, 1)).pick([0] * 32)
+    inverse = (factor.like(1) / factor).splat(32)
     with code.loop(0, layout.block, 32) as first:
         values = (code.load(vector(F32, 32), source + first * 4) * inverse).apply("roundeven").to(I32)
         if layout.value_bytes == 1:

@@ -13,7 +13,8 @@ from pannier.engine.llama.graphs import Graph
 from pannier.engine.llama.library import Pointer, lib, replaced, text
 from pannier.engine.llama.names import type_name
 from pannier.engine.llama.packing import PackedWeights
-from pannier.engine.llama.rewriting import Rewriter, Subject
+from pannier.engine.llama.rewrite import Subject
+from pannier.engine.llama.rewriting import Rewriter
 from pannier.kernels import instructions
 from pannier.kernels.compiling import Compiler, digest
 from pannier.kernels.weights import WEIGHT_TYPES, WeightType

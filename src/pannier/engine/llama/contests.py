@@ -10,7 +10,8 @@ from pannier.engine.llama import graphs, packing
 from pannier.engine.llama.graphs import F16, F32, Builder, Tensor
 from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.names import type_named
-from pannier.engine.llama.rewriting import Rewriter, Subject
+from pannier.engine.llama.rewrite import Subject
+from pannier.engine.llama.rewriting import Rewriter
 from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS
@@ -34,14 +35,14 @@ def speed_up(
     """
     contest, batches = _Contest(compiler, packed), (1, FEW_TOKENS) if few else (64,)
     if isinstance(subject, Heads):
-        return _mean([contest.ratio(node, node) for node in (contest.attention(subject, n) for n in batches)])
+        return _mean([contest.ratio([node], [node]) for node in (contest.attention(subject, n) for n in batches)])
     if isinstance(subject, str):
-        return contest.ratio(node := contest.gelu(), node)
+        return contest.ratio(nodes := contest.row_operations(), nodes)
     kind = type_named(subject.name)
     shape = _WIDTH, _STREAMED_BYTES // lib.ggml_row_size(kind, _WIDTH) // 64 * 64 if few else _ROWS
     ours = contest.tensor(kind, shape)
     theirs = contest.tensor(kind, shape, buffer_type) if buffer_type else ours
-    return _mean([contest.ratio(contest.product(ours, n), contest.product(theirs, n)) for n in batches])
+    return _mean([contest.ratio([contest.product(ours, n)], [contest.product(theirs, n)]) for n in batches])
 
 
 def _mean(ratios: list[float]) -> float:
@@ -82,8 +83,14 @@ class _Contest:
         result = self.tensor(F32, (weights.ne[1], tokens))
         return self._builder.node("mul_mat", result.data, weights, self.tensor(F32, (_WIDTH, tokens)))
 
-    def gelu(self) -> Tensor:
-        return self._builder.node("gelu", self.tensor(F32, (_WIDTH, 64)).data, self.tensor(F32, (_WIDTH, 64)))
+    def row_operations(self) -> list[Tensor]:
+        """As they come in a layer, since the kernels gain by running them together."""
+        inputs, weights, results = (self.tensor(F32, (_WIDTH, rows)) for rows in (64, 1, 64))
+        nodes = [self._builder.node("add", results.data, inputs, weights)]
+        # Anywhere but last, an RMS norm has ggml look for the counts of uses that this graph lacks.
+        for name, operand in ("norm", 1e-5), ("mul", weights), ("swiglu_split", inputs), ("rms_norm", 1e-5):
+            nodes.append(self._builder.node(name, results.data, nodes[-1], operand))
+        return nodes
 
     def attention(self, heads: Heads, tokens: int) -> Tensor:
         queries = self.tensor(F32, (heads.key_width, tokens, _KV_HEADS * _GROUP))
@@ -93,14 +100,14 @@ class _Contest:
         result = self.tensor(F32, (heads.value_width, _KV_HEADS * _GROUP, tokens))
         return self._builder.node("flash_attn_ext", result.data, queries, keys, values, mask, 0.005, 0, heads.capped)
 
-    def ratio(self, ours: Tensor, theirs: Tensor) -> float:
+    def ratio(self, ours: list[Tensor], theirs: list[Tensor]) -> float:
         """They take turns, and the best time of each counts, so that a busy machine does not decide."""
-        candidates = [self._rewriter.choose(graphs.with_nodes(None, [ours]), 1), graphs.with_nodes(None, [theirs])]
+        candidates = [self._rewriter.choose(graphs.with_nodes(None, ours), 1), graphs.with_nodes(None, theirs)]
         best, results = [math.inf, math.inf], {}
         for index in [0, 1] * _ROUNDS:
             started = time.perf_counter()
             lib.ggml_backend_graph_compute(self._backend, candidates[index])
             best[index] = min(best[index], time.perf_counter() - started)
-            results[index] = graphs.contents((ours, theirs)[index], np.float32).astype(np.float64)
+            results[index] = graphs.contents((ours, theirs)[index][-1], np.float32).astype(np.float64)
         agree = np.linalg.norm(results[0] - results[1]) < _TOLERANCE * np.linalg.norm(results[1])
         return best[1] / best[0] if agree else 0

@@ -52,8 +52,9 @@ size_t ggml_tensor_overhead(void), ggml_row_size(enum ggml_type, int64_t), ggml_
 int64_t ggml_nrows(const struct ggml_tensor *);
 struct ggml_cgraph *ggml_new_graph_custom(struct ggml_context *, size_t, bool);
 tensor_p ggml_new_tensor_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t);
-bool ggml_is_contiguous(const struct ggml_tensor *);
-tensor_p ggml_gelu(struct ggml_context *, tensor_p);
+tensor_p ggml_add(struct ggml_context *, tensor_p, tensor_p), ggml_mul(struct ggml_context *, tensor_p, tensor_p);
+tensor_p ggml_norm(struct ggml_context *, tensor_p, float), ggml_rms_norm(struct ggml_context *, tensor_p, float);
+tensor_p ggml_swiglu_split(struct ggml_context *, tensor_p, tensor_p);
 tensor_p ggml_mul_mat(struct ggml_context *, tensor_p, tensor_p);
 tensor_p ggml_flash_attn_ext(struct ggml_context *, tensor_p, tensor_p, tensor_p, tensor_p, float, float, float);
 tensor_p ggml_custom_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, tensor_p *, int,

@@ -15,6 +15,7 @@ Graph = Pointer
 
 F32, F16, I32 = (ffi.integer_const(f"GGML_TYPE_{name}") for name in ("F32", "F16", "I32"))
 COMPUTED = ffi.integer_const("GGML_TENSOR_FLAG_COMPUTE")  # a node without it is skipped
+_OPERATION_AT, _FLAGS_AT = (ffi.offsetof("struct ggml_tensor", field) for field in ("op", "flags"))
 _CONTEXT_TENSORS = 256
 _ALL_THREADS = -1
 
@@ -27,6 +28,34 @@ def contents(tensor: Tensor, kind: DTypeLike) -> NDArray[Any]:
 
 def nodes_of(graph: Graph) -> list[Tensor]:
     return list(ffi.unpack(graph.nodes, graph.n_nodes)) if graph.n_nodes else []
+
+
+def description(graph: Graph) -> bytes:
+    """All that a graph's nodes and their sources say, but for names. It is read in bulk, as it is at many steps."""
+    addresses = np.frombuffer(ffi.buffer(graph.nodes, 8 * graph.n_nodes), np.int64)
+    nodes = _words(addresses, _word_of("name"))
+    sources = nodes[:, _word_of("src") : _word_of("view_src")]
+    sources = sources[sources != 0]
+    shapes, places = _words(sources, _word_of("op") + 1), _words(sources + 8 * _word_of("data"), 1)
+    return b"".join([addresses.data, nodes.data, shapes.data, places.data])
+
+
+def form(node: Tensor, *sources: Tensor) -> bytes:
+    """A node's operation, and the types, shapes and strides of it and these sources."""
+    return b"".join([ffi.buffer(node, _FLAGS_AT), *[ffi.buffer(each, _OPERATION_AT) for each in sources]])
+
+
+def _word_of(field: str) -> int:
+    return int(ffi.offsetof("struct ggml_tensor", field)) // 8
+
+
+def _words(addresses: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """So many from each address on. Nothing in between is touched."""
+    if not len(addresses):
+        return np.empty((0, count), np.int64)
+    offsets = addresses - (lowest := int(addresses.min()))
+    memory = ffi.buffer(ffi.cast("char *", lowest), (highest := int(offsets.max())) + 8 * count)
+    return np.ndarray((highest // 8 + 1, count), np.int64, memory, strides=(8, 8))[offsets // 8]
 
 
 def with_nodes(original: Graph | None, nodes: Sequence[Tensor]) -> Graph:

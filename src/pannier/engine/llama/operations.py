@@ -1,5 +1,6 @@
 """Reading a node of ggml's as the arguments of a kernel. A node in any form that no kernel takes gives None."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +9,16 @@ from pannier.engine.llama import graphs
 from pannier.engine.llama.graphs import F16, F32, Tensor
 from pannier.engine.llama.library import ffi, lib, text
 from pannier.engine.llama.names import operation_named, type_name
-from pannier.kernels import gelu
+from pannier.kernels import row_jobs
 from pannier.kernels.attention import Heads
 from pannier.kernels.attention_jobs import Cache, Layer, Queries
 from pannier.kernels.product_jobs import Batch, Matrix, Rows
+from pannier.kernels.row_jobs import Division, RowOperation, Spacing
+from pannier.kernels.row_operations import OPERATIONS, STEP, TO_HALVES
 from pannier.kernels.tiling import Tiles
 from pannier.kernels.weights import WEIGHT_TYPES, WeightType
+
+BY_ROWS = "ADD", "MUL", "NORM", "RMS_NORM", "UNARY", "GLU", "CPY"  # ggml's operations that may be row operations
 
 
 class Product(NamedTuple):
@@ -53,7 +58,7 @@ def product(node: Tensor) -> Product | None:
     weights, inputs, choices = ffi.unpack(node.src, 3)
     kind = WEIGHT_TYPES.get(type_name(weights.type))
     (width, rows, experts, more), (_, row_bytes, expert_bytes, _) = weights.ne, weights.nb
-    (_, first, second, third), (item_bytes, first_bytes, second_bytes, third_bytes) = inputs.ne, inputs.nb
+    (_, first, second, third), (item_bytes, first_bytes, second_bytes, _) = inputs.ne, inputs.nb
     has_hint, is_repacked = node.op_params[1], weights.buffer and not lib.ggml_backend_buffer_is_host(weights.buffer)
     if not kind or has_hint or is_repacked or (inputs.type, item_bytes, node.type, more) != (F32, 4, F32, 1):
         return None
@@ -64,12 +69,9 @@ def product(node: Tensor) -> Product | None:
         batch = Batch(by_token, second, Rows(choices.data, choices.nb[1]), used)
         found = Product(kind, matrix, batch, Rows(node.data, node.nb[2], node.nb[1]))
         return found if first in (1, used) and choices.nb[0] == 4 else None
-    evenly_spaced = (second == 1 or second_bytes == first * first_bytes) and (
-        third == 1 or third_bytes == first * second * first_bytes
-    )
     batch = Batch(Rows(inputs.data, first_bytes), first * second * third)
     found = Product(kind, matrix, batch, Rows(node.data, node.nb[1]))
-    return found if evenly_spaced and experts == 1 and not choices else None
+    return found if _is_even(inputs) and experts == 1 and not choices else None
 
 
 def attention(node: Tensor) -> tuple[Layer, Sight] | None:
@@ -93,12 +95,46 @@ def attention(node: Tensor) -> tuple[Layer, Sight] | None:
     return layer, Sight(mask, rows, tokens, slices, cells)
 
 
-def activation(node: Tensor) -> gelu.Arguments[int] | None:
-    inputs = node.src[0]
-    if text(lib.ggml_op_desc(node)) != gelu.GELU or (inputs.type, node.type) != (F32, F32):
+def row_operation(node: Tensor, threads: int) -> RowOperation | None:
+    """A second operand has the first one's shape, or is one row that serves all."""
+    name, first, second = text(lib.ggml_op_desc(node)), node.src[0], node.src[1]
+    width, *counts = shape = list(node.ne)
+    if name not in OPERATIONS or width % STEP:
         return None
-    is_dense = lib.ggml_is_contiguous(inputs) and lib.ggml_is_contiguous(node)
-    return gelu.Arguments(inputs.data, node.data, lib.ggml_nbytes(node)) if is_dense else None
+    if name == TO_HALVES:
+        return _to_halves(node, first) if list(first.ne) == shape else None
+    division = row_jobs.divide(math.prod(counts), width, threads)
+    firsts, seconds, outputs = (_spacing(each, shape, division) for each in (first, second or first, node))
+    if not (firsts and seconds and outputs):
+        return None
+    return RowOperation(name, width, division, firsts, seconds, outputs, node.op_params[0])
+
+
+def _spacing(tensor: Tensor, shape: list[int], division: Division) -> Spacing | None:
+    width = shape[0]
+    if tensor.type != F32 or tensor.nb[0] != 4:
+        return None
+    if (own := list(tensor.ne)) == [width, 1, 1, 1]:
+        return row_jobs.evenly(0, width, division)
+    return row_jobs.evenly(tensor.nb[1], width, division) if own == shape and _is_even(tensor) else None
+
+
+def _to_halves(node: Tensor, source: Tensor) -> RowOperation | None:
+    """Keys and values come with their axes exchanged, so an item is a head. The second source is the node itself."""
+    width, rows, items, more = node.ne
+    if (source.type, source.nb[0], node.type, node.nb[0], more) != (F32, 4, F16, 2, 1) or items == 1:
+        return None
+    first, outputs = (Spacing(each.nb[1], each.nb[2], lib.ggml_nbytes(each)) for each in (source, node))
+    return RowOperation(TO_HALVES, width, Division(rows * items, rows), first, outputs, outputs)
+
+
+def _is_even(tensor: Tensor) -> bool:
+    """Whether all its rows are equally far apart."""
+    (_, first, second, third), (_, first_bytes, second_bytes, third_bytes) = tensor.ne, tensor.nb
+    return bool(
+        (second == 1 or second_bytes == first * first_bytes)
+        and (third == 1 or third_bytes == first * second * first_bytes)
+    )
 
 
 def _input_behind(mask: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def _check_kernels(made: Toys) -> None:
             logits = context.logits([(TOKENS[start : start + count], start, 0, 8)])
             start += count
             toys.require_logits(logits, start, "a rewritten graph gives wrong logits")
-    require(replaced == {"MUL_MAT", "FLASH_ATTN_EXT"}, "its graphs do not have the nodes that are rewritten")
+    require(replaced >= {"MUL_MAT", "FLASH_ATTN_EXT", "RMS_NORM"}, "its graphs lack the nodes that are rewritten")
 
 
 def check_memory_breakdown(made: Toys) -> None:
