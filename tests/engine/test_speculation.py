@@ -82,6 +82,24 @@ def test_long_prompt_is_not_read_for_a_short_answer_and_only_its_end_for_a_long_
         assert 128 <= sum(read) < 400
 
 
+@pytest.mark.parametrize(("last_length", "at_once"), [(60, True), (4, False)])
+def test_prompt_is_read_at_once_if_the_last_answer_was_long(last_length, at_once, tmp_path):
+    path = tiny.write("llama", tmp_path)
+    with Loop(path, path) as loop:
+        for length in 60, last_length:
+            loop.ask("Once upon a time", length)
+            loop.finish()
+        loop.passes = 0
+
+        loop.ask("A prompt of some length. " * 4, 60)
+        while not any(output.tokens for output in loop.outputs[-1]):
+            loop.generator.step()
+        assert not loop.passes
+        loop.generator.step()
+
+        assert bool(loop.passes) == at_once
+
+
 def test_answers_that_outgrow_the_draft_or_shift_go_on_being_drafted(tmp_path, monkeypatch):
     monkeypatch.setattr(slots, "_LONGEST_TEXT", 128)
     path, options = (

@@ -53,7 +53,7 @@ class _Answer:
 
 
 class DraftModel:
-    """Reading a text has to be earned: it waits until it would have saved as much as it costs."""
+    """Reading a text costs time, so it waits until the answer looks long enough to pay for that."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
@@ -61,6 +61,7 @@ class DraftModel:
         self._answers: dict[Decoding, _Answer] = {}
         self._passes = StepCosts()  # by the number of answers
         self._token_s = 0.0  # for reading a long text
+        self._last_length = 0  # of an answer
         self._trial_credit_s = 0.0
         self._trial_steps = 0
         self._passed: set[Decoding] = set()  # in this step
@@ -107,7 +108,8 @@ class DraftModel:
 
     def forget(self, decoding: Decoding) -> None:
         self._settle(decoding)
-        self._answers.pop(decoding, None)
+        if self._answers.pop(decoding, None):
+            self._last_length = decoding.written
         self._reader.forget(decoding)
 
     def _settle(self, decoding: Decoding) -> None:
@@ -136,12 +138,13 @@ class DraftModel:
         return ranked[:1] if self._on_trial(reading_s[ranked[0]], step_s) else []
 
     def _has_earned(self, draft: Draft, reading_s: float, saved_s: float) -> bool:
-        """Whether to read now. An answer tends to last as long again as it has, unless its limit comes first."""
-        answer = self._answer(draft)
+        """Whether to read now. An answer tends to be as long as the last one, or else twice as long as it is."""
+        answer, decoding = self._answer(draft), draft.decoding
         if reading_s and not self._passed:
             answer.forgone_s += saved_s
-        steps_left = draft.decoding.request.tokens_left / (1 + answer.record.hit_rate)
-        if reading_s > min(answer.forgone_s, steps_left * saved_s):
+        token_saves_s = saved_s / (1 + answer.record.hit_rate)
+        expected_s = max(answer.forgone_s, (self._last_length - decoding.written) * token_saves_s)
+        if reading_s > min(expected_s, decoding.request.tokens_left * token_saves_s):
             return False
         answer.forgone_s = 0.0
         return True
