@@ -19,12 +19,12 @@ def answer(new_prompt):
             if not isinstance(command, protocol.Generate):
                 return
             if first:
-                connection.deliver(command.id, Output([Token(7, b"")]), last=False)
+                connection.deliver(command.id, Output([Token(7, b"")]))
                 connection.close()
             elif command.job.prompt.tokens == [2]:
-                connection.deliver(command.id, Output([Token(len(command.generated), b"")], "stop"), last=True)
+                connection.deliver(command.id, Output([Token(len(command.generated), b"")], "stop"))
             else:
-                connection.deliver(command.id, protocol.Refused.of(command.id, StalePromptError("stale")), last=True)
+                connection.deliver(command.id, protocol.Refused.of(command.id, StalePromptError("stale")))
 
         connection = RunnerConnection(play)
         connection.facts = None

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from pannier.engine.ipc import protocol
-from pannier.engine.ipc.work import Facts, Output
+from pannier.engine.ipc.work import Facts
 from pannier.fleet import channel
 from pannier.fleet.status import Stage
 from pannier.model_settings import ModelSettings
@@ -122,7 +122,3 @@ class Status(Struct, frozen=True):
 
 
 type Report = Opened | NotOpened | Result | Unloaded | ReadBlob | Logged | Status
-
-
-def is_last(result: channel.Result) -> bool:
-    return result.ending is not None if isinstance(result, Output) else not isinstance(result, protocol.Counted)

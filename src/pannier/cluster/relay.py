@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pannier.cluster import messages
 from pannier.engine.ipc import protocol
 from pannier.engine.ipc.work import Media
-from pannier.fleet.channel import Result, RunnerLostError
+from pannier.fleet.channel import Result, RunnerLostError, is_last
 from pannier.fleet.session import Session
 from pannier.fleet.tasks import explained
 
@@ -55,7 +55,7 @@ class Relay:
         try:
             connection, channel = await self.session.send(lambda own_id: replace(question, id=own_id))
             try:
-                while not messages.is_last(result := await channel.get()):
+                while not is_last(result := await channel.get()):
                     report(result)
                 report(result)
             finally:

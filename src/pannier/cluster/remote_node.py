@@ -52,7 +52,7 @@ class Lease:
         if not isinstance(report, messages.Result):
             self._settle(report)
         elif report.result is not None:
-            self.connection.deliver(report.channel_id, report.result, last=messages.is_last(report.result))
+            self.connection.deliver(report.channel_id, report.result)
         elif channel := self.connection.channels.get(report.channel_id):
             channel.lose()
 

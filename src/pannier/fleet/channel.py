@@ -12,6 +12,10 @@ Result = Output | protocol.Reply
 PROGRESS_TOKENS = 64  # fewer from a runner do not clear a request of its crash
 
 
+def is_last(result: Result) -> bool:
+    return result.ending is not None if isinstance(result, Output) else not isinstance(result, protocol.Counted)
+
+
 class RunnerLostError(Exception):
     """The runner ended before it answered. Another can be asked."""
 

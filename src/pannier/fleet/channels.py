@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pannier.engine.ipc import protocol
 from pannier.engine.ipc.work import Facts
-from pannier.fleet.channel import Channel, Result
+from pannier.fleet.channel import Channel, Result, is_last
 
 MAX_UNREAD = 2048  # results of one request; past that it is set aside until its client reads again
 
@@ -39,10 +39,10 @@ class RunnerConnection:
             self._send(protocol.Cancel(channel.id))
             self._remove(channel)
 
-    def deliver(self, channel_id: int, result: Result, *, last: bool) -> None:
+    def deliver(self, channel_id: int, result: Result) -> None:
         if channel := self.channels.get(channel_id):
             channel.put(result)
-            if last:
+            if is_last(result):
                 self._remove(channel)
             elif len(channel.results) >= MAX_UNREAD:
                 channel.lose()

@@ -148,16 +148,16 @@ class Supervisor:
                 self._held_tokens = held_tokens
                 self._watchdog.progressed()
                 for channel_id, output in outputs:
-                    self.connection.deliver(channel_id, output, last=output.ending is not None)
+                    self.connection.deliver(channel_id, output)
             case protocol.Running(ids):
                 self.connection.running = ids
             case protocol.Progress(slow):
                 self._watchdog.progressed(slow_next=slow)
                 self._blocked_watchdog.progressed(slow_next=slow)
             case protocol.Counted():
-                self.connection.deliver(report.id, report, last=False)
+                self.connection.deliver(report.id, report)
             case protocol.Tokenized() | protocol.Detokenized() | protocol.Embedded() | protocol.Refused():
-                self.connection.deliver(report.id, report, last=True)
+                self.connection.deliver(report.id, report)
                 if not any(channel.needs_steps for channel in self.connection.channels.values()):
                     self._watchdog.restart()
             case protocol.Ready(facts, allocated):

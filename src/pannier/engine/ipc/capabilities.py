@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import tempfile
+import zlib
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -23,7 +24,8 @@ BASICS, ESTIMATES = "basics", "estimates"  # the checks that are not capabilitie
 NO_ROOM = 75  # the exit status of a child that had too little disk or memory to do its check
 
 _KILLED = -9
-_DECLARATIONS = Path(__file__).parents[1] / "llama"
+_PACKAGE = Path(__file__).parents[2]
+_CHECKED_SOURCES = "engine/llama/*.h", "kernels/*.py"
 
 
 class Capability(enum.StrEnum):
@@ -96,8 +98,8 @@ def assume(report: Report) -> None:
 
 
 def current_key() -> str:
-    declared = [path.read_bytes() for path in sorted(_DECLARATIONS.glob("*.h"))]
-    facts = __version__, platform.machine(), llama_build.fingerprint(), declared
+    sources = [zlib.crc32(path.read_bytes()) for each in _CHECKED_SOURCES for path in sorted(_PACKAGE.glob(each))]
+    facts = __version__, platform.machine(), llama_build.fingerprint(), sources
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
