@@ -10,7 +10,7 @@ from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.jobs import Job, Memory, pieces, whole_lines
 from pannier.kernels.weights import WeightType
 
-_SPAN_BYTES = 17 << 10  # unpacked. It leaves most of the first cache to the inputs
+_SPAN_BYTES = 17 << 10  # unpacked. It leaves half of the first cache to the inputs
 _RUN_SLOTS = 256  # at most
 _ITEMS_PER_THREAD = 8  # so that a thread that is held up makes the others wait little
 _LEAST_ITEM_BYTES = 384 << 10  # of weights, for one token. Each item's first panel comes without having been prefetched

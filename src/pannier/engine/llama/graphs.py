@@ -1,5 +1,6 @@
 """Reading the graphs that llama.cpp hands to the CPU, and running others in their place. Needs the graph hooks."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,13 +10,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from pannier.engine.llama import devices
 from pannier.engine.llama.library import Pointer, ffi, lib, replaced
+from pannier.engine.llama.names import operation_named
 
 Tensor = Pointer
 Graph = Pointer
 
 F32, F16, I32 = (ffi.integer_const(f"GGML_TYPE_{name}") for name in ("F32", "F16", "I32"))
 COMPUTED = ffi.integer_const("GGML_TENSOR_FLAG_COMPUTE")  # a node without it is skipped
-_OPERATION_AT, _FLAGS_AT = (ffi.offsetof("struct ggml_tensor", field) for field in ("op", "flags"))
+_VIEWS = "NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"
 _CONTEXT_TENSORS = 256
 _ALL_THREADS = -1
 
@@ -30,23 +32,38 @@ def nodes_of(graph: Graph) -> list[Tensor]:
     return list(ffi.unpack(graph.nodes, graph.n_nodes)) if graph.n_nodes else []
 
 
+def working_nodes(graph: Graph) -> list[Tensor]:
+    """Without views, and without empty nodes, as at the end of a part of a prompt that has no outputs."""
+    return [ffi.cast("tensor_p", address) for address in _working(graph)[0].tolist()]
+
+
 def description(graph: Graph) -> bytes:
-    """All that a graph's nodes and their sources say, but for names. It is read in bulk, as it is at many steps."""
-    addresses = np.frombuffer(ffi.buffer(graph.nodes, 8 * graph.n_nodes), np.int64)
-    nodes = _words(addresses, _word_of("name"))
-    sources = nodes[:, _word_of("src") : _word_of("view_src")]
+    """All that the working nodes and their sources say, but for names. It is read in bulk, as it is at many steps."""
+    addresses, nodes = _working(graph)
+    sources = nodes[:, _offset("src") // 8 : _offset("view_src") // 8]
     sources = sources[sources != 0]
-    shapes, places = _words(sources, _word_of("op") + 1), _words(sources + 8 * _word_of("data"), 1)
-    return b"".join([addresses.data, nodes.data, shapes.data, places.data])
+    shapes, places = _words(sources, _offset("op") // 8 + 1), _words(sources + _offset("data"), 1)
+    return b"".join([each.data for each in (addresses, nodes, shapes, places)])
 
 
 def form(node: Tensor, *sources: Tensor) -> bytes:
     """A node's operation, and the types, shapes and strides of it and these sources."""
-    return b"".join([ffi.buffer(node, _FLAGS_AT), *[ffi.buffer(each, _OPERATION_AT) for each in sources]])
+    return b"".join([ffi.buffer(node, _offset("flags")), *[ffi.buffer(each, _offset("op")) for each in sources]])
 
 
-def _word_of(field: str) -> int:
-    return int(ffi.offsetof("struct ggml_tensor", field)) // 8
+def _working(graph: Graph) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The address of each working node, and its words up to its name."""
+    addresses = np.frombuffer(ffi.buffer(graph.nodes, 8 * graph.n_nodes), np.int64)
+    nodes = _words(addresses, _offset("name") // 8)
+    operations, flags = (nodes.view(np.int32)[:, _offset(field) // 4] for field in ("op", "flags"))
+    is_view = np.logical_or.reduce([operations == operation_named(name) for name in _VIEWS])
+    works = ~is_view & (flags & COMPUTED != 0) & nodes[:, _offset("ne") // 8 : _offset("nb") // 8].all(axis=1)
+    return addresses[works], nodes[works]
+
+
+@functools.cache
+def _offset(field: str) -> int:
+    return int(ffi.offsetof("struct ggml_tensor", field))
 
 
 def _words(addresses: NDArray[np.int64], count: int) -> NDArray[np.int64]:

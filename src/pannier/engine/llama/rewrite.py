@@ -24,8 +24,6 @@ type Judge = Callable[[Subject, bool], bool]
 # Where to read a matrix: as it is, or packed.
 type Finder = Callable[[Tensor, WeightType, Matrix], Matrix]
 
-_VIEWS = "NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"
-
 
 class Rewrite:
     """The nodes that run in place of a graph's, and all that they point to.
@@ -50,11 +48,8 @@ class Rewrite:
         if with_attention:
             takers[operation_named("FLASH_ATTN_EXT")] = self._attention
         takers |= {operation_named(name): self._row_operation for name in operations.BY_ROWS}
-        views = set(map(operation_named, _VIEWS))
-        for node in graphs.nodes_of(graph):
-            # A part of a prompt that has no outputs ends in empty nodes.
-            does_something = node.op not in views and node.flags & graphs.COMPUTED and 0 not in node.ne
-            if does_something and not (node.op in takers and takers[node.op](node)):
+        for node in graphs.working_nodes(graph):
+            if not (node.op in takers and takers[node.op](node)):
                 self._chain.end()
                 self.nodes.append(node)
 
