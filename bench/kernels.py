@@ -23,7 +23,7 @@ from pannier.planner.plan import ContextShape, Files, Placement
 from pannier.planner.reserves import WORKSPACE_BYTES
 
 BATCH = 512
-_SCORED_TOKENS, _TEXTS = 192, 6
+_SCORED_TOKENS, _TEXTS = 192, 24
 
 
 def opened(stack, path, shape, threads, *, kernels):
@@ -74,7 +74,8 @@ def divergence(stack, options):
         truth, *others = (_log_probabilities(each, tokens) for each in (reference, ours, theirs))
         found.append([(np.exp(truth) * (truth - each)).sum(-1) for each in others])
     mine, ggml = np.concatenate(found, axis=1)
-    error = np.std(mine - ggml) / len(mine) ** 0.5
+    gaps = [(ours - theirs).mean() for ours, theirs in found]  # by text, since a text's tokens err together
+    error = np.std(gaps, ddof=1) / len(gaps) ** 0.5
     print(f"Pannier {mine.mean():.5f}, ggml {ggml.mean():.5f}, over {len(mine)} tokens; standard error {error:.5f}")
 
 
