@@ -158,6 +158,7 @@ class Code:
         self._function = ir.Function(ir.Module(), ir.FunctionType(VOID, parameters), ENTRY)
         self._function.attributes.add("nounwind")
         self.variables, self.builder = (ir.IRBuilder(self._function.append_basic_block()) for _ in range(2))
+        self._stacks: dict[int, Value] = {}
         self.parameters = [Value(self, each) for each in self._function.args]
 
     def finish(self) -> str:
@@ -165,6 +166,13 @@ class Code:
         self.builder.ret_void()
         self.variables.branch(self._function.blocks[1])
         return str(self._function.module)
+
+    def stack(self, size: int) -> Value:
+        """The address of so many bytes. Asking for that size again gives the same ones."""
+        if size not in self._stacks:
+            place = self.variables.alloca(vector(I8, LINE_BYTES), size // LINE_BYTES)
+            self._stacks[size] = Value(self, self.variables.ptrtoint(place, I64))
+        return self._stacks[size]
 
     def constant(self, kind: Type, value: float | list[int]) -> Value:
         return Value(self, kind(value))
