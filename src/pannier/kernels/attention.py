@@ -152,25 +152,30 @@ class _Item:
         with self._code.loop(0, self._head_count) as head:
             queries, states = partial(self._query, head), partial(self._state_of, head)
             keys.convert_turned(head, self._tile)
-            tile_products.multiply(self._tile, keys.width, TILE_CELLS, count, queries, scores, add=False)
+            tile_products.score(self._tile, keys.width, count, self._seen, queries, scores)
             self._weigh(head, count, scores)
             values.convert(head, self._tile)
-            tile_products.multiply(self._tile, TILE_CELLS, values.width, count, scores, states, add=True)
+            tile_products.add(self._tile, values.width, count, self._seen, scores, states)
 
     def _attend_directly(self, keys: CacheTile, values: CacheTile, count: Value) -> None:
         def scores(head: Value, query: Value) -> Value:
             return self._scores + (head * count + query) * SCORES_BYTES
 
-        tile_products.score_directly(keys, count, self._query, scores)
+        seen = Variable(self._code.number(0))
+        with self._code.loop(0, count) as query:
+            seen.set(seen | self._seen(query))
+        tile_products.score_directly(keys, count, seen, self._query, scores)
         with self._code.loop(0, self._head_count) as head:
             self._weigh(head, count, partial(scores, head))
-        tile_products.add_directly(values, count, scores, self._state_of)
+        tile_products.add_directly(values, count, seen, scores, self._state_of)
 
     def _weigh(self, head: Value, count: Value, scores: Callable[[Value], Value]) -> None:
         cap = _float(self._given.cap) if self._heads.capped else None
         with self._code.loop(0, count) as query:
-            seen = self._code.load(I64, self._listing + query * LISTING_BYTES + 8)
-            self._state.weigh(self._state_of(head, query), scores(query), seen, cap)
+            self._state.weigh(self._state_of(head, query), scores(query), self._seen(query), cap)
+
+    def _seen(self, query: Value) -> Value:
+        return self._code.load(I64, self._listing + query * LISTING_BYTES + 8)
 
     def _state_of(self, head: Value, query: Value) -> Value:
         return self._states + head * self._head_bytes + self._code.load(I64, self._listing + query * LISTING_BYTES)

@@ -7,49 +7,86 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from pannier.kernels.cache_tile import CacheTile
-from pannier.kernels.code import Value, Variable, transposed_in_fours
+from pannier.kernels.code import I1, I64, Operand, Value, Variable, transposed_in_fours
 from pannier.kernels.tiling import TILE_CELLS
 
 type Place = Callable[[Value], Value]  # from a query's number in the tile's list to the address of some of its numbers
 type HeadPlace = Callable[[Value, Value], Value]  # likewise, from a head's and a query's
+type Seen = Callable[[Value], Value]  # from a query's number to a bit for each cell that it sees
 
 _CELLS_AT_ONCE = 4
 _CELLS_AHEAD = 8
 
 
-def multiply(tile: Value, depth: int, width: int, count: Value, source: Place, target: Place, *, add: bool) -> None:
-    """Each query's `depth` numbers times a converted tile, into its target or added to it."""
-    code = tile.code
+def score(tile: Value, key_width: int, count: Value, seen: Seen, query: Place, scores: Place) -> None:
+    """With a tile that was converted so that lanes are cells. Scores of cells that are not seen may be anything."""
+    for queries, step in _by_registers(count):
+        sources, targets, step = [*map(query, queries)], [*map(scores, queries)], min(step, TILE_CELLS)
+        with tile.code.loop(*_cells_seen(_by_any(seen, queries), step), step) as cell:
+            _multiply(tile, TILE_CELLS, (0, key_width), sources, targets, cell, step, add=False)
 
-    def some_columns(sources: list[Value], targets: list[Value], first: Value, columns: int) -> None:
-        offsets = [first * 4 + offset for offset in range(0, 4 * columns, code.vector_bytes)]
-        zeros = code.constant(code.floats, 0)
-        sums = [[Variable(code.load(code.floats, each + at) if add else zeros) for at in offsets] for each in targets]
-        with code.loop(0, depth, 4) as four:
-            for index in (four + each for each in range(4)):
-                row = [code.load(code.floats, tile + offset + index * (4 * width)) for offset in offsets]
-                for each, totals in zip(sources, sums, strict=True):
-                    number = code.everywhere(each + index * 4)
-                    for total, factor in zip(totals, row, strict=True):
-                        total.set(factor.times_plus(number, total))
-        for each, totals in zip(targets, sums, strict=True):
-            for total, offset in zip(totals, offsets, strict=True):
-                code.store(total, each + offset)
 
+def add(tile: Value, value_width: int, count: Value, seen: Seen, weights: Place, target: Place) -> None:
+    """Each query's weights times a converted tile of values."""
+    for queries, step in _by_registers(count):
+        sources, targets = [*map(weights, queries)], [*map(target, queries)]
+        some_columns = partial(_multiply, tile, value_width, _cells_seen(_by_any(seen, queries), 4), sources, targets)
+        with tile.code.loop(0, value_width - value_width % step, step) as first:
+            some_columns(first, step, add=True)
+        if rest := value_width % step:
+            some_columns(tile.code.number(value_width - rest), rest, add=True)
+
+
+def _cells_seen(bits: Value, step: int) -> tuple[Value, Value]:
+    """The first cell whose bit is set, rounded down to a step, and the one after the last."""
+    low, high = (bits.code.call(f"llvm.{name}.i64", I64, bits, bits.code.constant(I1, 0)) for name in ("cttz", "ctlz"))
+    return low & -step, bits.like(TILE_CELLS) - high
+
+
+def _by_any(seen: Seen, queries: list[Value]) -> Value:
+    return functools.reduce(operator.or_, map(seen, queries))
+
+
+def _by_registers(count: Value) -> Iterator[tuple[list[Value], int]]:
+    """Groups of queries, each with the number of columns whose sums the registers hold."""
     for queries in _in_groups(count, (6, 4, 2, 1)):
-        sources, targets = [*map(source, queries)], [*map(target, queries)]
-        step = code.lanes * min(8, 1 << (code.instructions.sums // len(queries)).bit_length() - 1)
-        with code.loop(0, width - width % step, step) as first:
-            some_columns(sources, targets, first, step)
-        if rest := width % step:
-            some_columns(sources, targets, code.number(width - rest), rest)
+        yield queries, count.code.lanes * min(8, 1 << (count.code.instructions.sums // len(queries)).bit_length() - 1)
 
 
-def score_directly(keys: CacheTile, count: Value, query: HeadPlace, scores: HeadPlace) -> None:
+def _multiply(
+    tile: Value,
+    width: int,
+    rows: tuple[Operand, Operand],
+    sources: list[Value],
+    targets: list[Value],
+    first: Value,
+    columns: int,
+    *,
+    add: bool,
+) -> None:
+    """Some rows and columns of a tile, times the numbers at each source, into its target or added to it."""
+    code = tile.code
+    offsets = [first * 4 + offset for offset in range(0, 4 * columns, code.vector_bytes)]
+    zeros = code.constant(code.floats, 0)
+    sums = [[Variable(code.load(code.floats, each + at) if add else zeros) for at in offsets] for each in targets]
+    with code.loop(*rows, 4) as four:
+        for index in (four + each for each in range(4)):
+            row = [code.load(code.floats, tile + offset + index * (4 * width)) for offset in offsets]
+            for each, totals in zip(sources, sums, strict=True):
+                number = code.everywhere(each + index * 4)
+                for total, factor in zip(totals, row, strict=True):
+                    total.set(factor.times_plus(number, total))
+    for each, totals in zip(targets, sums, strict=True):
+        for total, offset in zip(totals, offsets, strict=True):
+            code.store(total, each + offset)
+
+
+def score_directly(keys: CacheTile, count: Value, seen: Value, query: HeadPlace, scores: HeadPlace) -> None:
     code = keys.code
-    with _by_cell_and_head(keys) as (cell, head, rows):
+    with _by_cell_and_head(keys, seen) as (cell, head, rows):
         for queries in _in_groups(count, (3, 2, 1)):
             sources = [query(head, each) for each in queries]
             sums = [[code.constant(code.floats, 0)] * len(rows) for _ in queries]
@@ -65,9 +102,9 @@ def score_directly(keys: CacheTile, count: Value, query: HeadPlace, scores: Head
                 code.store(four, scores(head, each) + cell * 4)
 
 
-def add_directly(values: CacheTile, count: Value, weights: HeadPlace, target: HeadPlace) -> None:
+def add_directly(values: CacheTile, count: Value, seen: Value, weights: HeadPlace, target: HeadPlace) -> None:
     code = values.code
-    with _by_cell_and_head(values) as (cell, head, rows):
+    with _by_cell_and_head(values, seen) as (cell, head, rows):
         for queries in _in_groups(count, (2, 1)):
             starts, targets = (
                 [weights(head, each) + cell * 4 for each in queries],
@@ -84,9 +121,9 @@ def add_directly(values: CacheTile, count: Value, weights: HeadPlace, target: He
 
 
 @contextmanager
-def _by_cell_and_head(tile: CacheTile) -> Iterator[tuple[Value, Value, list[Value]]]:
+def _by_cell_and_head(tile: CacheTile, seen: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
     """A loop over the first of a few cells and a head, with the rows of those."""
-    with tile.code.loop(0, TILE_CELLS, _CELLS_AT_ONCE) as cell:
+    with tile.code.loop(*_cells_seen(seen, _CELLS_AT_ONCE), _CELLS_AT_ONCE) as cell:
         rows, ahead = ([tile.row(cell + first + each) for each in range(_CELLS_AT_ONCE)] for first in (0, _CELLS_AHEAD))
         with tile.code.loop(0, tile.heads) as head:
             for row in ahead:
