@@ -23,7 +23,7 @@ from pannier.planner.plan import ContextShape, Files, Placement
 from pannier.planner.reserves import WORKSPACE_BYTES
 
 BATCH = 512
-_SCORED_TOKENS, _TEXTS = 192, 24
+_SCORED_TOKENS, _TEXTS = 96, 48
 
 
 def opened(stack, path, shape, threads, *, kernels):
@@ -69,8 +69,9 @@ def divergence(stack, options):
     ours, theirs = (opened(stack, models.path(options.model), shape, options.threads, kernels=on) for on in (1, 0))
     texts, found = Texts("divergence"), []
     for index in range(_TEXTS):
-        text = texts.renaming() if index % 2 else texts.document(_SCORED_TOKENS)
-        tokens = Vocabulary(reference.model).tokenize(text)[:_SCORED_TOKENS]
+        text = texts.renaming() if index % 2 else texts.document(2 * _SCORED_TOKENS)
+        # Attention rests on the first token, so texts that began alike would share one error.
+        tokens = Vocabulary(reference.model).tokenize(text)[index : index + _SCORED_TOKENS]
         truth, *others = (_log_probabilities(each, tokens) for each in (reference, ours, theirs))
         found.append([(np.exp(truth) * (truth - each)).sum(-1) for each in others])
     mine, ggml = np.concatenate(found, axis=1)
