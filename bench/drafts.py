@@ -10,7 +10,7 @@ from pathlib import Path
 from bench import models, peer, table
 from bench.contenders import LlamaServer, Pannier
 from bench.texts import PLACES, SUBJECTS, Texts
-from bench.workloads import scaled
+from bench.workloads import eight_chats, four_chats, scaled, short_renaming
 
 TASKS = (
     *("an LRU cache", "a priority queue", "a trie with prefix search", "a token bucket rate limiter", "a CSV parser"),
@@ -68,7 +68,14 @@ def short_answer(server, texts):
     return scaled(server.chat(f"{texts.document(380)}\n{texts.question()}", 16), 16), []
 
 
-WORKLOADS = {each.__name__: each for each in (prose, code, under_schema, short_answer)}
+def two_chats(server, texts):
+    """Two unrelated chats at once, 64 tokens each"""
+    return eight_chats(server, texts, count=2, tokens=64)
+
+
+WORKLOADS = {
+    each.__name__: each for each in (prose, code, under_schema, short_answer, short_renaming, two_chats, four_chats)
+}
 
 
 def contenders(options, folder):

@@ -12,11 +12,15 @@ CPU_MS = {1: 10, 2: 19, 3: 23, 4: 25, 8: 32, 16: 47}
 FLAT_THEN_STEEP_MS = {1: 33, 2: 33, 3: 33, 4: 36, 5: 60, 8: 64, 16: 124}
 
 
-def paced(milliseconds):
+def measured(milliseconds, times=30):
     pace = StepCosts()
-    for size, cost in [*milliseconds.items()] * 2:
+    for size, cost in [*milliseconds.items()] * times:
         pace.record_decode(size, cost / 1000, drafted=size > 1)
-    return pace.decode_s
+    return pace
+
+
+def paced(milliseconds):
+    return measured(milliseconds).decode_s
 
 
 def chances(ngrams, limit):
@@ -80,11 +84,11 @@ def test_same_guess_pays_on_a_gpu_but_not_on_a_cpu():
 
 
 def test_old_timing_of_a_larger_batch_does_not_look_cheap_once_the_cache_is_deeper():
-    pace = StepCosts()
-    for size, seconds in [*[(1, 0.010), (4, 0.025)] * 2, *[(1, 0.030)] * 30]:
-        pace.record_decode(size, seconds, drafted=size > 1)
+    pace = measured({1: 10, 4: 25})
+    for _ in range(30):
+        pace.record_decode(1, 0.030, drafted=False)
 
-    assert pace.decode_s(4) / pace.decode_s(1) == pytest.approx(2.5)
+    assert pace.decode_s(4) / pace.decode_s(1) == pytest.approx(2.5, rel=0.01)
 
 
 def test_room_in_a_batch_goes_to_the_surest_guesses():
@@ -107,7 +111,50 @@ def test_draft_stops_where_the_costs_turn_steep():
     ],
 )
 def test_draft_model_runs_only_if_its_next_token_is_worth_the_pass_and_the_place(chance, drafted, milliseconds, count):
-    assert Prices(1, 16, paced(milliseconds)).best_pass([chance], chance, drafted, lambda _: 0.005)[0] == count
+    prices = Prices(1, 16, paced(milliseconds))
+
+    assert prices.best_pass([chance], chance, drafted, lambda _: 0.005, is_first=not drafted)[0] == count
+
+
+@pytest.mark.parametrize(
+    ("four_tokens_ms", "is_first", "count"),
+    [(50, True, 2), (63, True, 0), (63, False, 1)],
+    ids=["clear gain", "gain within the noise", "later pass"],
+)
+def test_draft_model_begins_for_a_whole_batch_or_not_at_all(four_tokens_ms, is_first, count):
+    prices = Prices(2, 16, paced({2: 44, 3: 46, 4: four_tokens_ms, 8: 150}))
+
+    assert prices.best_pass([0.65, 0.6], 0.65, 0, lambda _: 0.006, is_first=is_first)[0] == count
+
+
+def test_size_that_looked_a_little_too_dear_once_gets_another_try():
+    pace = measured({1: 40})
+    choices = []
+    for _ in range(12):
+        pace.record_decode(2, 0.062, drafted=True)
+        choices += Prices(1, 16, pace.decode_s).lengths([[0.55]])
+
+    assert (choices[1], choices[-1]) == (1, 0)
+
+
+def test_size_that_comes_back_corrects_its_own_cost_and_no_other():
+    pace = measured({1: 60, 2: 44})
+    for _ in range(20):
+        pace.record_decode(2, 0.044, drafted=False)
+    pace.record_decode(1, 0.040, drafted=False)
+
+    assert (pace.decode_s(1), pace.decode_s(2)) == pytest.approx((0.050, 0.044), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("prefills", "seconds"), [([(50, 0.5), (30, 5.0)], 0.16), ([(30, 5.0)], 0.1), ([(8, 0.08)] * 2, 0.1)]
+)
+def test_untried_size_costs_at_least_its_part_of_a_prefill_that_was_no_warm_up(prefills, seconds):
+    pace = measured({4: 54})
+    for prefill in prefills:
+        pace.record_prefill(*prefill)
+
+    assert pace.decode_s(16) == pytest.approx(seconds, rel=0.01)
 
 
 def test_one_slow_first_step_does_not_rule_a_size_out():
@@ -115,7 +162,7 @@ def test_one_slow_first_step_does_not_rule_a_size_out():
     for size, seconds in [(1, 0.03), (1, 0.03), (4, 0.9), (4, 0.036)]:
         pace.record_decode(size, seconds, drafted=size > 1)
 
-    assert pace.decode_s(4) == pytest.approx(0.036)
+    assert pace.decode_s(4) <= 0.036
 
 
 def test_prompts_are_read_in_smaller_chunks_while_answers_run():

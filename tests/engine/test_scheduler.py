@@ -123,6 +123,18 @@ def test_newest_request_is_paused_when_the_pool_fills_and_resumes_later():
     assert world.cache.pool_tokens == 256
 
 
+@pytest.mark.parametrize(("slots", "only_decodes"), [(2, False), (1, True)], ids=["a slot is free", "none is"])
+def test_no_time_goes_to_drafts_just_before_a_new_prompt_is_read(slots, only_decodes):
+    world = Simulation(slots=slots)
+    world.add([1], 50)
+    world.step()
+    assert world.scheduler.only_decodes
+
+    world.add([2] * 10)
+
+    assert world.scheduler.only_decodes == only_decodes
+
+
 def test_long_prompt_holds_up_neither_running_answers_nor_a_short_prompt():
     world = Simulation(pool=4096)
     running = world.add([1], 50)

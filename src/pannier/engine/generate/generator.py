@@ -148,7 +148,7 @@ class Generator:
         longest = size - len(running)
         if self._context.recurrent:  # sequences of unequal length would be run one after another
             longest = min(longest, shape.rollback_tokens) if len(running) == 1 else 0
-        if not (self._speculates and running and longest > 0 and all(request.is_decoding for request in running)):
+        if not (self._speculates and longest > 0 and self._scheduler.only_decodes):
             return {}
         if self.draft and self.draft.shares_cache:  # it asks for free cells, and must not see drafts that were wrong
             if not self._cache.make_room(len(running)):

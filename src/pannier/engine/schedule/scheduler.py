@@ -51,6 +51,12 @@ class Scheduler:
         self._after_tile = False
         self._tiles = 0
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether the next step is expected to have no prefill."""
+        may_admit = self.waiting and self._has_slot and not self.wanted_tokens
+        return bool(self.running) and not may_admit and all(request.is_decoding for request in self.running)
+
     def add(self, request: ScheduledRequest) -> None:
         self.waiting.add(request)
         for yielding in fairness.must_yield([*self.running, *self.waiting]):

@@ -22,6 +22,7 @@ _WINDOW_STEPS = 4  # the most that it reads of a text takes about as long as the
 _FIRST_PASS_SHARE = 0.1  # of a step, until it is measured
 _FIRST_TOKEN_SHARE = 0.02
 _TRIAL_SHARE = 0.01  # of the time goes to finding out whether a model that did not pay has begun to
+_LEAST_TRIAL_SHARE = 0.001  # each trial in vain halves it
 _TRIAL_STEPS = 16
 
 
@@ -62,7 +63,7 @@ class DraftModel:
         self._passes = StepCosts()  # by the number of answers
         self._token_s = 0.0  # for reading a long text
         self._last_length = 0  # of an answer
-        self._trial_credit_s = 0.0
+        self._trial_share, self._trial_credit_s = _TRIAL_SHARE, 0.0
         self._trial_steps = 0
         self._passed: set[Decoding] = set()  # in this step
         self._ahead: set[Decoding] = set()  # it has read on from their ends, and no step has followed
@@ -130,20 +131,23 @@ class DraftModel:
             self._answer(ranked[0]).record.hit_rate,
             drafted,
             lambda answers: self._pass_s(answers, step_s),
+            is_first=not self._passed,
         )
         if count:
-            return [draft for draft in ranked[:count] if self._has_earned(draft, reading_s[draft], saved_s / count)]
+            self._trial_share = _TRIAL_SHARE
+            length = self._last_length if prices.answers == 1 else 0  # what pays in a batch now may not for long
+            return [each for each in ranked[:count] if self._has_earned(each, reading_s[each], saved_s / count, length)]
         if self._passed or ranked[0].tokens:
             return []
         return ranked[:1] if self._on_trial(reading_s[ranked[0]], step_s) else []
 
-    def _has_earned(self, draft: Draft, reading_s: float, saved_s: float) -> bool:
-        """Whether to read now. An answer tends to be as long as the last one, or else twice as long as it is."""
+    def _has_earned(self, draft: Draft, reading_s: float, saved_s: float, length: int) -> bool:
+        """Whether to read now. The answer is expected to reach `length`, or else to be twice as long as it is."""
         answer, decoding = self._answer(draft), draft.decoding
         if reading_s and not self._passed:
             answer.forgone_s += saved_s
         token_saves_s = saved_s / (1 + answer.record.hit_rate)
-        expected_s = max(answer.forgone_s, (self._last_length - decoding.written) * token_saves_s)
+        expected_s = max(answer.forgone_s, (length - decoding.written) * token_saves_s)
         if reading_s > min(expected_s, decoding.request.tokens_left * token_saves_s):
             return False
         answer.forgone_s = 0.0
@@ -151,10 +155,11 @@ class DraftModel:
 
     def _on_trial(self, reading_s: float, step_s: float) -> bool:
         """Whether to make a pass that does not seem to pay. The time for a run of them is saved up beforehand."""
-        self._trial_credit_s += _TRIAL_SHARE * step_s
+        self._trial_credit_s += self._trial_share * step_s
         pass_s = self._pass_s(1, step_s)
         if not self._trial_steps and self._trial_credit_s >= reading_s + _TRIAL_STEPS * pass_s:
             self._trial_steps = _TRIAL_STEPS
+            self._trial_share = max(self._trial_share / 2, _LEAST_TRIAL_SHARE)
         if not self._trial_steps or self._trial_credit_s < reading_s + pass_s:
             self._trial_steps = 0
             return False

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 _BATCH_SIZES = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)  # few sizes are soon measured
 _LEAST_GAIN = 0.1  # tokens for each answer; a batch of another size has llama.cpp build a graph, and so has the next
+_BATCH_MARGIN = 0.1  # of a step. Where a batch seems to save less, the saving comes and goes with the timings' noise
 _DEPTHS = (1, 3)  # a run of passes may pay where its first alone does not
 
 
@@ -38,20 +39,21 @@ class Prices:
         return lengths
 
     def best_pass(
-        self, chances: list[float], hit_rate: float, drafted: int, pass_s: Callable[[int], float]
+        self, chances: list[float], hit_rate: float, drafted: int, pass_s: Callable[[int], float], *, is_first: bool
     ) -> tuple[int, float]:
         """For how many answers a draft model should add a token, and the seconds that this saves. Often none.
 
         `chances` are those of each answer's next token, best first. The batch already has `drafted` draft tokens.
+        A step's first pass is for all or none: an answer that is left out only waits, and then ends in a thin batch.
         """
         size, rate = self.answers + drafted, self.tokens_per_s
-        best, count = (0, 0.0), min(len(chances), self.most_tokens - size)
-        while count > 0:
+        most = min(len(chances), self.most_tokens - size)
+        best, margin_s = (0, 0.0), _BATCH_MARGIN * self.step_s(size) if is_first and self.answers > 1 else 0.0
+        for count in [most] if is_first else [most >> halvings for halvings in range(most.bit_length())]:
             for depth in _DEPTHS:
-                if size + depth * count <= self.most_tokens:
+                if count > 0 and size + depth * count <= self.most_tokens:
                     gain = sum(chances[:count]) * sum(hit_rate**later for later in range(depth))
-                    cost_s = depth * pass_s(count) + self.step_s(size + depth * count) - self.step_s(size)
+                    cost_s = depth * pass_s(count) + self.step_s(size + depth * count) - self.step_s(size) + margin_s
                     if gain / rate - cost_s > best[1] and gain > _LEAST_GAIN * (self.answers - drafted):
                         best = count, gain / rate - cost_s
-            count //= 2
         return best
