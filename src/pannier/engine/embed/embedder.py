@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pannier.engine.embed.backlog import Backlog, Pick
 from pannier.engine.embed.lanes import LANE_TOKENS, Lanes, Rows
-from pannier.engine.embed.packing import Backlog, Pick
 from pannier.engine.embed.passages import Framing, Passage
 from pannier.engine.ipc.work import Passages, Vectors
 from pannier.engine.llama import token_types
