@@ -7,6 +7,7 @@ from pannier.engine.ipc.work import Vectors
 from pannier.errors import RunnerError
 
 _GIVE_PROBABILITIES = ("qwen3", "qwen3vl")  # other rerankers give logits
+_PLACES = 1e9  # as fine as a unit vector's float32. All 17 digits would take a client three times as long to parse
 
 
 def embeddings(vectors: Vectors, dimensions: int | None, normalize: bool) -> list[list[float]]:
@@ -21,7 +22,8 @@ def embeddings(vectors: Vectors, dimensions: int | None, normalize: bool) -> lis
             raise RunnerError(
                 f"the model's output for input {start // width} is not a number; use a less quantised file of it"
             )
-        rows.append(array("f", [value / length for value in row]).tolist() if normalize and length else row.tolist())
+        scale = _PLACES / length if normalize and length else None
+        rows.append([round(value * scale) / _PLACES for value in row] if scale else row.tolist())
     return rows
 
 
