@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pannier.kernels import routing
 from pannier.kernels.arithmetic import InputLayout
-from pannier.kernels.code import F32, I8, I16, I32, I64, Code, Value, vector
+from pannier.kernels.code import F32, I8, I16, I32, I64, Code, Value, Variable, vector
 from pannier.kernels.instructions import InstructionSet
 from pannier.kernels.integer_halves import LENGTH
 from pannier.kernels.jobs import start_kernel
@@ -44,14 +44,10 @@ def _round(layout: InputLayout, source: Value, target: Value) -> None:
         code.store(code.load(vector(I64, layout.block // 2), source), target)
         return
     inputs = code.load(vector(F32, layout.block), source)
-    largest = inputs.apply("fabs").view(vector(I32, layout.block)).fold(Value.max)[0]  # as integers, which keeps a NaN
-    largest = largest.max(code.constant(F32, _LEAST).view(I32)).view(F32)
     if layout.by_length:
-        small = inputs * (largest.like(1) / largest).splat(layout.block)  # squares overflow
-        length = (small * small).fold(operator.add).max(1).apply("sqrt")[0]
-        factor = largest * (length / LENGTH)
+        factor = _length(inputs) * (1 / LENGTH)
     else:
-        factor = largest / (2 ** (8 * layout.value_bytes - 1) - 1)
+        factor = _largest(inputs) / (2 ** (8 * layout.value_bytes - 1) - 1)
     code.store(factor, target + layout.factor)
     inverse = (factor.like(1) / factor).splat(32)
     with code.loop(0, layout.block, 32) as first:
@@ -67,6 +63,21 @@ def _round(layout: InputLayout, source: Value, target: Value) -> None:
         for start in range(0, 32, layout.part) if layout.zero or layout.has_sums else ():
             sums = values.pick(range(start, start + layout.part)).fold(operator.add, lanes=4)
             _store_sums(layout, sums, factor, target + (first + start) // layout.part * 4)
+
+
+def _largest(inputs: Value) -> Value:
+    largest = inputs.apply("fabs").view(vector(I32, len(inputs))).fold(Value.max)[0]  # as integers, which keeps a NaN
+    return largest.max(inputs.code.constant(F32, _LEAST).view(I32)).view(F32)
+
+
+def _length(inputs: Value) -> Value:
+    squares = (inputs * inputs).fold(operator.add)
+    length = Variable(squares.apply("sqrt")[0])
+    with inputs.code.when(((squares[0] > _LEAST) & (squares[0] < 1 / _LEAST)).equals(0)):  # they may have overflowed
+        largest = _largest(inputs)
+        small = inputs * (largest.like(1) / largest).splat(len(inputs))
+        length.set(largest * (small * small).fold(operator.add).max(1).apply("sqrt")[0])
+    return length
 
 
 def _store_sums(layout: InputLayout, sums: Value, factor: Value, target: Value) -> None:
