@@ -138,7 +138,7 @@ class LlamaServer(Contender):
         if model not in self._running:
             port = free_port()
             url, (weights, *projector) = f"http://127.0.0.1:{port}", self.models[model]
-            command = [self._command[0], "--embeddings"] if model == "embed" else self._command
+            command = [*self._command, "--embeddings"] if model == "embed" else self._command
             command = [*command, "-m", weights, "--port", str(port), *(["--mmproj", *projector] if projector else [])]
             self._running[model] = url, self._launch(command, f"{url}/health")
         return self._running[model][0]
