@@ -34,7 +34,7 @@ def shares(weights, device=None):
     from pannier.engine.llama import loading
     from pannier.engine.llama.context import Context
     from pannier.engine.llama.library import lib
-    from pannier.engine.llama.rewriting import Rewriter
+    from pannier.engine.llama.rewriter import Rewriter
     from pannier.engine.llama.vocabulary import Vocabulary
 
     native = [0.0]

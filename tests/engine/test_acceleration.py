@@ -6,10 +6,12 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from pannier.engine.llama import acceleration, contests, graphs, huge_pages, loading, rewriting
+from pannier.engine.llama import acceleration, contests, graphs, huge_pages, loading
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.graphs import F16, F32, Builder
 from pannier.engine.llama.library import lib, text
+from pannier.engine.llama.rewrite import Rewrite
+from pannier.engine.llama.rewriter import Rewriter
 from pannier.kernels import compiling, instructions, jobs
 from pannier.kernels.weights import WEIGHT_TYPES
 from pannier.planner.plan import MIB, ContextShape, Files, Placement
@@ -26,7 +28,7 @@ class Watched(ExitStack):
 
     def __init__(self, monkeypatch, path, wins=True, cache_type="f16"):
         super().__init__()
-        self.left, self.rewrites, choose, rewrite = set(), 0, rewriting.Rewriter.choose, rewriting.Rewrite
+        self.left, self.rewrites, choose, rewrite = set(), 0, Rewriter.choose, Rewrite
 
         def watch(rewriter, graph, threads):
             chosen = choose(rewriter, graph, threads)
@@ -38,8 +40,8 @@ class Watched(ExitStack):
             return rewrite(*arguments)
 
         monkeypatch.setattr(acceleration, "wins", lambda *_: wins)
-        monkeypatch.setattr(rewriting.Rewriter, "choose", watch)
-        monkeypatch.setattr(rewriting, "Rewrite", count)
+        monkeypatch.setattr(Rewriter, "choose", watch)
+        monkeypatch.setattr("pannier.engine.llama.rewriter.Rewrite", count)
         self.model = self.enter_context(closing(loading.load_model(Files(str(path)), Placement())))
         shape = ContextShape(1024, 4, 256, 16, cache_type=cache_type)
         self.context = self.enter_context(closing(Context(self.model, shape, 2, [], 0)))
@@ -104,7 +106,7 @@ def test_mask_with_biases_is_left_to_ggml(hidden, ours):
     pairs = (F32, queries), (F16, keys), (F16, keys), (F16, mask)
     sources = [builder.tensor(kind, array.ctypes.data, array.shape[::-1]) for kind, array in pairs]
     node = builder.node("flash_attn_ext", result.ctypes.data, *sources, 0.1, 0, 0)
-    rewriter = rewriting.Rewriter(acceleration.compiler(), lambda *_: True, 1 << 20)
+    rewriter = Rewriter(acceleration.compiler(), lambda *_: True, 1 << 20)
 
     chosen = rewriter.choose(graphs.with_nodes(None, [node]), 2)
     lib.ggml_backend_graph_compute(graphs.new_backend(threads=3), chosen)  # one more than the rewriter expects
@@ -115,7 +117,7 @@ def test_mask_with_biases_is_left_to_ggml(hidden, ours):
 
 
 def test_graph_whose_nodes_stay_in_place_is_rewritten_when_an_operand_moves():
-    builder, rewriter = Builder(), rewriting.Rewriter(acceleration.compiler(), lambda *_: True, 1 << 20)
+    builder, rewriter = Builder(), Rewriter(acceleration.compiler(), lambda *_: True, 1 << 20)
     numbers = np.arange(4 * 32, dtype=np.float32).reshape(4, 32)
     first, second = (builder.tensor(F32, numbers.ctypes.data, (32,)) for _ in range(2))
     graph = graphs.with_nodes(None, [builder.node("add", numbers[3].ctypes.data, first, second)])
@@ -124,6 +126,21 @@ def test_graph_whose_nodes_stay_in_place_is_rewritten_when_an_operand_moves():
         second.data = numbers[row].ctypes.data
         lib.ggml_backend_graph_compute(graphs.new_backend(threads=1), rewriter.choose(graph, 1))
         assert np.array_equal(numbers[3], numbers[0] + numbers[row])
+
+
+@pytest.mark.parametrize(("width", "ours"), [(32, True), (24, False)])
+def test_row_that_is_no_whole_number_of_steps_is_left_to_ggml(width, ours):
+    builder, rewriter = Builder(), Rewriter(acceleration.compiler(), lambda *_: True, 1 << 20)
+    numbers = np.arange(4 * width, dtype=np.float32).reshape(4, width)
+    expected = np.stack([*numbers[:2], numbers[0] + numbers[1], numbers[3]])
+    sources = [builder.tensor(F32, row.ctypes.data, (width,)) for row in numbers[:2]]
+    node = builder.node("add", numbers[2].ctypes.data, *sources)
+
+    chosen = rewriter.choose(graphs.with_nodes(None, [node]), 1)
+    lib.ggml_backend_graph_compute(graphs.new_backend(threads=1), chosen)
+
+    assert (graphs.nodes_of(chosen) != [node]) == ours
+    assert np.array_equal(numbers, expected)
 
 
 def test_contest_is_held_once_and_its_result_decides(tmp_path, monkeypatch):

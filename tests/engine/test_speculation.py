@@ -82,7 +82,7 @@ def test_long_prompt_is_not_read_for_a_short_answer_and_only_its_end_for_a_long_
         assert 128 <= sum(read) < 400
 
 
-@pytest.mark.parametrize(("last_length", "at_once"), [(60, True), (2, False)])
+@pytest.mark.parametrize(("last_length", "at_once"), [(60, True), (3, False)])
 def test_prompt_is_read_at_once_if_the_last_answer_was_long(last_length, at_once, tmp_path):
     path = tiny.write("llama", tmp_path)
     with Loop(path, path) as loop:

@@ -70,6 +70,16 @@ def test_extreme_values(instructions, name):
     np.testing.assert_allclose(numbers, expected * ones, rtol=2e-5, atol=5e-6)
 
 
+@pytest.mark.parametrize("name", ["GELU", "SWIGLU"])
+def test_activation_of_the_largest_numbers_is_the_number_or_zero(instructions, name):
+    numbers, threads = guarded(np.tile(np.float32([1e30, -1e30, 3e38, np.inf]), (1, STEP))), Threads(1)
+    expected, ones = np.maximum(numbers, 0), np.ones_like(numbers)
+
+    threads.run([planned(instructions, threads, name, numbers, ones, numbers)[0]])
+
+    np.testing.assert_allclose(numbers, expected, rtol=1e-6, atol=1e-6)
+
+
 def test_halves_with_their_axes_exchanged(instructions):
     source = guarded(np.random.default_rng(0).normal(0, 1e4, (37, 5, 48)).astype(np.float32)).swapaxes(0, 1)
     halves, threads = guarded(np.zeros(source.shape, np.float16)), Threads(2)

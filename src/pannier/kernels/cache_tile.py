@@ -13,7 +13,7 @@ def _f16(row: Value, first: Value, count: int) -> Value:
 
 def _q8_0(row: Value, first: Value, count: int) -> Value:
     block = row + first // 32 * 34
-    factor = row.code.load(vector(F16, 1), block).to(F32).pick([0] * count)
+    factor = row.code.load(vector(F16, 1), block).to(F32).splat(count)
     return row.code.load(vector(I8, count), block + first % 32 + 2).to(I32).to(F32) * factor
 
 

@@ -23,7 +23,8 @@ def power_of_two(exponents: Value) -> Value:
 
 def sigmoid(exponents: Value) -> Value:
     """With powers of two in the place of those of e."""
-    return exponents.like(1) / (power_of_two(exponents.like(-_LEAST_POWER).min(exponents * -1)) + 1)
+    shares = exponents.like(1) / (power_of_two(exponents * -1) + 1)
+    return (exponents < _LEAST_POWER).choose(shares.like(0), shares)
 
 
 def tanh(values: Value) -> Value:

@@ -48,6 +48,14 @@ class Batch(NamedTuple):
     used: int = 1
 
 
+class LonePass(NamedTuple):
+    """A product in two jobs, which `Job.at` can move: one to other inputs, the other to other weights and outputs."""
+
+    rounding: Job
+    division: row_jobs.Division  # of the rounding
+    multiplying: Job
+
+
 def suits(arithmetic: Arithmetic, matrix: Matrix) -> bool:
     return matrix.rows >= product.panel_rows(arithmetic) and matrix.width % arithmetic.weights.block == 0
 
@@ -115,6 +123,14 @@ def jobs(
         part = Batch(batch.inputs.from_token(first), min(size, batch.tokens - first), choices, batch.used)
         made += _pass(compiler, memory, arithmetic, matrix, part, outputs.from_token(first), span, direct)
     return made
+
+
+def lone_pass(made: list[Job]) -> LonePass | None:
+    """None for the jobs of a product with experts or several passes."""
+    if len(made) != 2:
+        return None
+    given = rounding.Arguments(*made[0].arguments)
+    return LonePass(made[0], row_jobs.Division(given.slots, given.item_slots), made[1])
 
 
 def _pass(

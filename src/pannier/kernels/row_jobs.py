@@ -25,7 +25,7 @@ class Spacing(NamedTuple):
     size: int  # from the start of the first to the end of the last
 
 
-type Operand = tuple[int, Spacing]  # with its address
+type Region = tuple[int, Spacing]  # an operand's address, and how it lies from there
 
 
 class RowOperation(NamedTuple):
@@ -63,9 +63,9 @@ class Chain:
     def __init__(self) -> None:
         self._last: Job | None = None
         self._division = Division(0, 0)
-        self._read, self._written = set[Operand](), set[Operand]()
+        self._read, self._written = set[Region](), set[Region]()
 
-    def add(self, job: Job, division: Division, read: Sequence[Operand], written: Sequence[Operand] = ()) -> bool:
+    def add(self, job: Job, division: Division, read: Sequence[Region], written: Sequence[Region] = ()) -> bool:
         """Say whether it follows the jobs before it. If an item might need another's results, it begins a new chain."""
         last = self._last if division == self._division else None
         if last and _are_apart((*read, *written), self._written) and _are_apart(written, self._read):
@@ -81,7 +81,7 @@ class Chain:
         self._last = None
 
 
-def _are_apart(some: Sequence[Operand], others: set[Operand]) -> bool:
+def _are_apart(some: Sequence[Region], others: set[Region]) -> bool:
     """Whether any two have no byte in common, or else give each item the same ones."""
     for address, spacing in some:
         for other, other_spacing in others:

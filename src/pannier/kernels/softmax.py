@@ -44,7 +44,7 @@ class State:
             code.store(code.constant(code.floats, 0), state + offset)
         code.store(code.constant(code.floats, _NO_SCORE), state + self.most)
         with code.loop(0, 4 * self.key_width, 32) as offset:
-            scaled = code.load(vector(F32, 8), query + offset) * scale.pick([0] * 8)
+            scaled = code.load(vector(F32, 8), query + offset) * scale[0].splat(8)
             code.store(scaled, state + offset + self.query)
 
     def weigh(self, state: Value, scores: Value, seen: Value, cap: Value | None) -> None:
@@ -58,7 +58,7 @@ class State:
                 bits = (seen >> index * code.lanes).to(I32).splat() & code.constant(code.ints, _lane_bits(code.lanes))
                 each.set(bits.equals(0).choose(each.like(-math.inf), each))
         before = code.load(code.floats, state + self.most)
-        most = before.max(functools.reduce(Value.max, list[Value](kept)).fold(Value.max).pick([0] * code.lanes))
+        most = before.max(functools.reduce(Value.max, list[Value](kept)).fold(Value.max).splat())
         weights, rescale = [power_of_two(each - most) for each in kept], power_of_two(before - most)
         for weight, place in zip(weights, places, strict=True):
             code.store(weight, place)
@@ -86,7 +86,7 @@ class State:
         before, sink = code.load(code.floats, state + self.most), sink.splat() * LOG2_E
         most = before.max(sink)
         rescale, total = power_of_two(before - most), code.load(code.floats, state + self.total).fold(operator.add)
-        total = total.pick([0] * code.lanes).times_plus(rescale, power_of_two(sink - most))
+        total = total.splat().times_plus(rescale, power_of_two(sink - most))
         factor = total.equals(0).choose(total, rescale / total)
         with code.loop(0, self.most, code.vector_bytes) as offset:
             code.store(code.load(code.floats, state + offset) * factor, output + offset)

@@ -14,7 +14,7 @@ from pannier.engine.llama.library import Pointer, lib, replaced, text
 from pannier.engine.llama.names import type_name
 from pannier.engine.llama.packing import PackedWeights
 from pannier.engine.llama.rewrite import Subject
-from pannier.engine.llama.rewriting import Rewriter
+from pannier.engine.llama.rewriter import Rewriter
 from pannier.kernels import instructions
 from pannier.kernels.compiling import Compiler, digest
 from pannier.kernels.weights import WEIGHT_TYPES, WeightType
@@ -42,7 +42,7 @@ def is_on() -> bool:
 def wins(subject: Subject, few: bool, buffer_type: Pointer | None = None, packed: bool = False) -> bool:
     """Against ggml's kernel. It is timed once, as `contests.speed_up` says."""
     buffer_name = buffer_type and text(lib.ggml_backend_buft_name(buffer_type))
-    name = digest(subject, few, buffer_name, packed, capabilities.current_key())
+    name = digest(subject, few, buffer_name, packed, capabilities.of_current_build().key)
     paths = [folder / f"speed-up-{name}.txt" for folder in compiler().folders]
     with _one_contest:
         for path in paths:

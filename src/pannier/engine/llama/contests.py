@@ -11,7 +11,7 @@ from pannier.engine.llama.graphs import F16, F32, Builder, Tensor
 from pannier.engine.llama.library import Pointer, ffi, lib
 from pannier.engine.llama.names import type_named
 from pannier.engine.llama.rewrite import Subject
-from pannier.engine.llama.rewriting import Rewriter
+from pannier.engine.llama.rewriter import Rewriter
 from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS

@@ -32,33 +32,34 @@ def nodes_of(graph: Graph) -> list[Tensor]:
     return list(ffi.unpack(graph.nodes, graph.n_nodes)) if graph.n_nodes else []
 
 
-def working_nodes(graph: Graph) -> list[Tensor]:
-    """Without views, and without empty nodes, as at the end of a part of a prompt that has no outputs."""
-    return [ffi.cast("tensor_p", address) for address in _working(graph)[0].tolist()]
+class Work:
+    """The nodes of a graph that compute something. They are read in bulk, as they are at many steps.
 
+    That leaves out views, and empty nodes, as at the end of a part of a prompt that has no outputs.
+    """
 
-def description(graph: Graph) -> bytes:
-    """All that the working nodes and their sources say, but for names. It is read in bulk, as it is at many steps."""
-    addresses, nodes = _working(graph)
-    sources = nodes[:, _offset("src") // 8 : _offset("view_src") // 8]
-    sources = sources[sources != 0]
-    shapes, places = _words(sources, _offset("op") // 8 + 1), _words(sources + _offset("data"), 1)
-    return b"".join([each.data for each in (addresses, nodes, shapes, places)])
+    def __init__(self, graph: Graph) -> None:
+        addresses = np.frombuffer(ffi.buffer(graph.nodes, 8 * graph.n_nodes), np.int64)
+        nodes = _words(addresses, _offset("name") // 8)
+        operations, flags = (nodes.view(np.int32)[:, _offset(field) // 4] for field in ("op", "flags"))
+        is_view = np.logical_or.reduce([operations == operation_named(name) for name in _VIEWS])
+        works = ~is_view & (flags & COMPUTED != 0) & nodes[:, _offset("ne") // 8 : _offset("nb") // 8].all(axis=1)
+        self._addresses, self._nodes = addresses[works], nodes[works]
+
+    def nodes(self) -> list[Tensor]:
+        return [ffi.cast("tensor_p", address) for address in self._addresses.tolist()]
+
+    def description(self) -> bytes:
+        """All that they and their sources say, but for names."""
+        sources = self._nodes[:, _offset("src") // 8 : _offset("view_src") // 8]
+        sources = sources[sources != 0]
+        shapes, places = _words(sources, _offset("op") // 8 + 1), _words(sources + _offset("data"), 1)
+        return b"".join([each.data for each in (self._addresses, self._nodes, shapes, places)])
 
 
 def form(node: Tensor, *sources: Tensor) -> bytes:
     """A node's operation, and the types, shapes and strides of it and these sources."""
     return b"".join([ffi.buffer(node, _offset("flags")), *[ffi.buffer(each, _offset("op")) for each in sources]])
-
-
-def _working(graph: Graph) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The address of each working node, and its words up to its name."""
-    addresses = np.frombuffer(ffi.buffer(graph.nodes, 8 * graph.n_nodes), np.int64)
-    nodes = _words(addresses, _offset("name") // 8)
-    operations, flags = (nodes.view(np.int32)[:, _offset(field) // 4] for field in ("op", "flags"))
-    is_view = np.logical_or.reduce([operations == operation_named(name) for name in _VIEWS])
-    works = ~is_view & (flags & COMPUTED != 0) & nodes[:, _offset("ne") // 8 : _offset("nb") // 8].all(axis=1)
-    return addresses[works], nodes[works]
 
 
 @functools.cache

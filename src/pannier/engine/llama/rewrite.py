@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
 from pannier.engine.llama import graphs, operations
-from pannier.engine.llama.graphs import Builder, Graph, Tensor
+from pannier.engine.llama.graphs import Builder, Tensor, Work
 from pannier.engine.llama.names import operation_named
 from pannier.engine.llama.operations import Sight
 from pannier.kernels import attention_jobs, instructions, jobs, product_jobs, row_jobs
@@ -13,8 +13,8 @@ from pannier.kernels.attention import Heads
 from pannier.kernels.compiling import Compiler
 from pannier.kernels.direct_product import FEW_TOKENS
 from pannier.kernels.jobs import Job, Memory
-from pannier.kernels.product_jobs import Matrix
-from pannier.kernels.row_jobs import Chain, Division, Operand, RowOperation, Spacing
+from pannier.kernels.product_jobs import LonePass, Matrix
+from pannier.kernels.row_jobs import Chain, Division, Region, RowOperation, Spacing
 from pannier.kernels.tiling import Tiles
 from pannier.kernels.weights import WeightType
 
@@ -32,13 +32,13 @@ class Rewrite:
     """
 
     def __init__(
-        self, graph: Graph, compiler: Compiler, judge: Judge, find: Finder | None, memory: Memory, with_attention: bool
+        self, work: Work, compiler: Compiler, judge: Judge, find: Finder | None, memory: Memory, with_attention: bool
     ) -> None:
         self._compiler, self._judge, self._find, self._memory = compiler, judge, find, memory
         self._instructions = instructions.of_this_processor()
         self._dispatcher = compiler.address(jobs.dispatcher, self._instructions[0])
         self._builder, self._jobs, self._chain = Builder(), list[Job](), Chain()
-        self._products: dict[Hashable, tuple[Job, Division, Spacing, Job]] = {}
+        self._products: dict[Hashable, tuple[LonePass, Spacing]] = {}
         self._row_operations: dict[bytes, tuple[RowOperation, Job] | None] = {}
         self._rounded: object = None  # the inputs that the shared memory holds: queries, keys and values share theirs
         self.nodes: list[Tensor] = []
@@ -48,7 +48,7 @@ class Rewrite:
         if with_attention:
             takers[operation_named("FLASH_ATTN_EXT")] = self._attention
         takers |= {operation_named(name): self._row_operation for name in operations.BY_ROWS}
-        for node in graphs.working_nodes(graph):
+        for node in work.nodes():
             if not (node.op in takers and takers[node.op](node)):
                 self._chain.end()
                 self.nodes.append(node)
@@ -59,7 +59,7 @@ class Rewrite:
         self._jobs.append(job)
         self.nodes.append(self._builder.call(self._dispatcher, job.address))
 
-    def _run_by_rows(self, job: Job, division: Division, read: Sequence[Operand], *written: Operand) -> None:
+    def _run_by_rows(self, job: Job, division: Division, read: Sequence[Region], *written: Region) -> None:
         self._jobs.append(job)
         if not self._chain.add(job, division, read, written):
             self.nodes.append(self._builder.call(self._dispatcher, job.address))
@@ -75,15 +75,13 @@ class Rewrite:
             matrix = self._find(node.src[0], kind, matrix)
         if (form := (kind, matrix[1:], batch.inputs[1:], batch[1:], outputs[1:])) not in self._products:
             made = product_jobs.jobs(self._compiler, self._memory, how, matrix, batch, outputs)
-            if len(made) != 2:  # it has experts or several passes, or no room
+            if not (lone := product_jobs.lone_pass(made)):
                 self._rounded = None
                 for job in made:
                     self._run(job)
                 return bool(made)
-            division = row_jobs.divide(batch.tokens, matrix.width, self._memory.threads)
-            spacing = row_jobs.evenly(batch.inputs.token_bytes, matrix.width, division)
-            self._products[form] = made[0], division, spacing, made[1]
-        rounding, division, spacing, multiplying = self._products[form]
+            self._products[form] = lone, row_jobs.evenly(batch.inputs.token_bytes, matrix.width, lone.division)
+        (rounding, division, multiplying), spacing = self._products[form]
         if self._rounded != (rounded := (node.src[1], rounding.kernel, rounding.arguments[1:])):
             self._rounded, inputs = rounded, batch.inputs.address
             self._run_by_rows(rounding.at(inputs), division, [(inputs, spacing)])

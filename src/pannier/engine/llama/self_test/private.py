@@ -6,7 +6,7 @@ from pannier.engine.llama import acceleration, cpp, devices, graphs, loading, lo
 from pannier.engine.llama.context import Context
 from pannier.engine.llama.graphs import F32, Builder, Graph
 from pannier.engine.llama.library import ffi, lib, text
-from pannier.engine.llama.rewriting import Rewriter
+from pannier.engine.llama.rewriter import Rewriter
 from pannier.engine.llama.self_test import toys
 from pannier.engine.llama.self_test.toys import SHAPE, TOKENS, Toys, require
 from pannier.engine.llama.stand_ins import StandIn

@@ -65,10 +65,10 @@ class Rewriter:
         self.forget()
 
     def _rewritten(self, graph: Graph, *, with_attention: bool) -> tuple[Graph, Rewrite]:
-        description = graphs.description(graph)
+        description = (work := graphs.Work(graph)).description()
         found = self._rewrites.get(key := (with_attention, description[::_SAMPLED_BYTES]))
         if not (found and found.description == description):
-            rewrite = Rewrite(graph, self._compiler, self._judge, self._find, self._memory, with_attention)
+            rewrite = Rewrite(work, self._compiler, self._judge, self._find, self._memory, with_attention)
             if (found := _Remembered(description, rewrite)).size <= _REMEMBERED_BYTES:
                 self._rewrites[key] = found
         return graphs.with_nodes(graph, found.rewrite.nodes), found.rewrite
