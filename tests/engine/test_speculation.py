@@ -82,7 +82,7 @@ def test_long_prompt_is_not_read_for_a_short_answer_and_only_its_end_for_a_long_
         assert 128 <= sum(read) < 400
 
 
-@pytest.mark.parametrize(("last_length", "at_once"), [(60, True), (3, False)])
+@pytest.mark.parametrize(("last_length", "at_once"), [(60, True), (4, False)])
 def test_prompt_is_read_at_once_if_the_last_answer_was_long(last_length, at_once, tmp_path):
     path = tiny.write("llama", tmp_path)
     with Loop(path, path) as loop:
@@ -98,6 +98,22 @@ def test_prompt_is_read_at_once_if_the_last_answer_was_long(last_length, at_once
         loop.generator.step()
 
         assert bool(loop.passes) == at_once
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 8])
+def test_good_draft_never_slows_a_batch_that_arithmetic_bounds(count, tmp_path):
+    path, results = tiny.write("llama", tmp_path), []
+    for draft in None, path:
+        with Loop(path, draft, shape=replace(SHAPE, slots=8)) as loop:
+            loop.step_s = lambda tokens: 0.005 + 0.011 * max(tokens, 3.3)
+            loop.draft_s = lambda tokens: 0.007 + 0.001 * tokens
+            for turn in range(4):
+                for number in range(count):
+                    loop.ask(f"{turn}{number}. Tell a story of some length.", 48, sampling=WHOLE_ROWS)
+                loop.finish()
+            results.append(loop.now)
+
+    assert results[1] < (0.9 if count == 1 else 1.005) * results[0]
 
 
 def test_answers_that_outgrow_the_draft_or_shift_go_on_being_drafted(tmp_path, monkeypatch):

@@ -50,7 +50,8 @@ def reader_of(draft: DraftContext) -> Reader:
 @dataclass(eq=False, slots=True)
 class _Answer:
     record: Record
-    forgone_s: float = 0.0  # what the model would have saved, had it read the text
+    worth_s: float = 0.0  # what the model has saved, or would have had it read the text
+    forgone_s: float = 0.0  # the part of that since it fell behind
 
 
 class DraftModel:
@@ -62,7 +63,7 @@ class DraftModel:
         self._answers: dict[Decoding, _Answer] = {}
         self._passes = StepCosts()  # by the number of answers
         self._token_s = 0.0  # for reading a long text
-        self._last_length = 0  # of an answer
+        self._last_worth_s = 0.0  # to an answer
         self._trial_share, self._trial_credit_s = _TRIAL_SHARE, 0.0
         self._trial_steps = 0
         self._passed: set[Decoding] = set()  # in this step
@@ -109,8 +110,8 @@ class DraftModel:
 
     def forget(self, decoding: Decoding) -> None:
         self._settle(decoding)
-        if self._answers.pop(decoding, None):
-            self._last_length = decoding.written
+        if answer := self._answers.pop(decoding, None):
+            self._last_worth_s = answer.worth_s
         self._reader.forget(decoding)
 
     def _settle(self, decoding: Decoding) -> None:
@@ -135,19 +136,21 @@ class DraftModel:
         )
         if count:
             self._trial_share = _TRIAL_SHARE
-            length = self._last_length if prices.answers == 1 else 0  # what pays in a batch now may not for long
-            return [each for each in ranked[:count] if self._has_earned(each, reading_s[each], saved_s / count, length)]
+            worth_s = self._last_worth_s if prices.answers == 1 else 0  # what pays in a batch now may not for long
+            each_s = saved_s / count
+            return [draft for draft in ranked[:count] if self._has_earned(draft, reading_s[draft], each_s, worth_s)]
         if self._passed or ranked[0].tokens:
             return []
         return ranked[:1] if self._on_trial(reading_s[ranked[0]], step_s) else []
 
-    def _has_earned(self, draft: Draft, reading_s: float, saved_s: float, length: int) -> bool:
-        """Whether to read now. The answer is expected to reach `length`, or else to be twice as long as it is."""
+    def _has_earned(self, draft: Draft, reading_s: float, saved_s: float, worth_s: float) -> bool:
+        """Whether to read now. The model is expected to save `worth_s` in all, or else as much again as it forwent."""
         answer, decoding = self._answer(draft), draft.decoding
-        if reading_s and not self._passed:
+        if not self._passed:
+            answer.worth_s += saved_s
             answer.forgone_s += saved_s
         token_saves_s = saved_s / (1 + answer.record.hit_rate)
-        expected_s = max(answer.forgone_s, (length - decoding.written) * token_saves_s)
+        expected_s = max(answer.forgone_s, worth_s - answer.worth_s)
         if reading_s > min(expected_s, decoding.request.tokens_left * token_saves_s):
             return False
         answer.forgone_s = 0.0
