@@ -116,6 +116,18 @@ def test_good_draft_never_slows_a_batch_that_arithmetic_bounds(count, tmp_path):
     assert results[1] < (0.9 if count == 1 else 1.005) * results[0]
 
 
+def test_drafts_come_back_soon_after_their_passes_were_slow_for_a_while(tmp_path):
+    path, passes = tiny.write("llama", tmp_path), []
+    with Loop(path, path) as loop:
+        for pass_s in 0.008, 0.08, 0.008:
+            loop.draft_s, loop.passes = lambda tokens, pass_s=pass_s: pass_s + 0.001 * tokens, 0
+            loop.ask(f"Story {len(passes)}", 200, sampling=WHOLE_ROWS)
+            loop.finish()
+            passes.append(loop.passes)
+
+    assert passes[1] < passes[0] / 5 and passes[2] > passes[0] / 2, passes
+
+
 def test_answers_that_outgrow_the_draft_or_shift_go_on_being_drafted(tmp_path, monkeypatch):
     monkeypatch.setattr(slots, "_LONGEST_TEXT", 128)
     path, options = (

@@ -10,7 +10,8 @@ _UNMEASURED_TOKEN_COST = 0.1  # of a whole step; low, so that larger batches get
 _FORGET_AFTER_STEPS = 1000  # one bad reading must not rule a size out for good
 _STALE_AFTER_STEPS = 16  # other sizes have kept the level right meanwhile, so a change is this one's own
 _OWN_SHARE = 0.5  # of a change in a drafted step's time. The rest is the level's, as there may be no plain steps
-_DOUBT = 0.2  # one reading may be this much too high, and a size that looks dear would never get another
+_DOUBT = 0.2  # a lone or an old reading may be this much too high, and a size that looks dear would get no other
+_DOUBTED_AFTER_STEPS = 200
 
 
 class _Cost(NamedTuple):
@@ -77,7 +78,9 @@ class StepCosts:
         """The time of a step with logits for this many tokens: measured or judged by its neighbours, and hopeful."""
         known = self._costs
         if tokens in known:
-            return self._level_s * known[tokens].levels * (1 - _DOUBT / known[tokens].readings)
+            levels, readings, last_step = known[tokens]
+            doubt = _DOUBT * min(1, 1 / readings + (self._steps - last_step) / _DOUBTED_AFTER_STEPS)
+            return self._level_s * levels * (1 - doubt)
         below = max((size for size in known if size < tokens), default=0)
         above = min((size for size in known if size > tokens), default=0)
         nearest = below or above

@@ -9,18 +9,15 @@ from pannier.engine.generate.ranking import Logits
 from pannier.engine.generate.speculation.head_readers import HeadReader, SharingHeadReader
 from pannier.engine.generate.speculation.hit_rates import HitRates, Record
 from pannier.engine.generate.speculation.model_reader import ModelReader
+from pannier.engine.generate.speculation.pass_costs import PassCosts
 from pannier.engine.generate.speculation.prices import Prices
 from pannier.engine.generate.speculation.proposers import Draft
 from pannier.engine.generate.speculation.slots import SHORTEST_WINDOW
 from pannier.engine.llama.batch import Rows
 from pannier.engine.llama.draft_context import DraftContext
-from pannier.engine.schedule.step_costs import StepCosts
 
-_FEW_TOKENS = 8  # so many are read in about the time of one
 _LONGEST_WINDOW = 1024
 _WINDOW_STEPS = 4  # the most that it reads of a text takes about as long as these many steps
-_FIRST_PASS_SHARE = 0.1  # of a step, until it is measured
-_FIRST_TOKEN_SHARE = 0.02
 _TRIAL_SHARE = 0.01  # of the time goes to finding out whether a model that did not pay has begun to
 _LEAST_TRIAL_SHARE = 0.001  # each trial in vain halves it
 _TRIAL_STEPS = 16
@@ -61,8 +58,7 @@ class DraftModel:
         self._reader = reader
         self._rates = HitRates()
         self._answers: dict[Decoding, _Answer] = {}
-        self._passes = StepCosts()  # by the number of answers
-        self._token_s = 0.0  # for reading a long text
+        self._costs = PassCosts()
         self._last_worth_s = 0.0  # to an answer
         self._trial_share, self._trial_credit_s = _TRIAL_SHARE, 0.0
         self._trial_steps = 0
@@ -75,11 +71,11 @@ class DraftModel:
             self.forget(paused)
         self._ahead |= self._passed
         self._passed.clear()
+        self._costs.next_step()
 
     def extend(self, drafts: list[Draft], prices: Prices) -> bool:
         step_s = prices.step_s(prices.answers)
-        token_s = self._token_s or _FIRST_TOKEN_SHARE * step_s
-        window = min(max(SHORTEST_WINDOW, int(_WINDOW_STEPS * step_s / token_s)), _LONGEST_WINDOW)
+        window = min(max(SHORTEST_WINDOW, int(_WINDOW_STEPS * step_s / self._costs.token_s(step_s))), _LONGEST_WINDOW)
         unread = {
             draft: count
             for draft in drafts
@@ -87,18 +83,14 @@ class DraftModel:
             and draft.decoding not in self._ahead
             and (count := self._reader.unread(draft, window)) is not None
         }
-        reading_s = {draft: token_s * max(0, count - _FEW_TOKENS) for draft, count in unread.items()}
+        reading_s = {draft: self._costs.reading_s(count, step_s) for draft, count in unread.items()}
         if not (chosen := unread and self._choose(reading_s, sum(len(draft.tokens) for draft in drafts), prices)):
             return False
         started = perf_counter()
         chosen, rows = self._reader.read(chosen, window)
         self._passed.update(draft.decoding for draft in chosen)
         grew = [self._guess(draft, logits) for draft, logits in zip(chosen, rows, strict=True)]
-        seconds, tokens = perf_counter() - started, sum(unread[draft] for draft in chosen)
-        if tokens <= _FEW_TOKENS * len(chosen):
-            self._passes.record_decode(len(chosen), seconds, drafted=False)
-        elif tokens >= 4 * _FEW_TOKENS:
-            self._token_s = min(seconds / tokens, 2 * token_s)  # one slow reading must not rule out all later ones
+        self._costs.record(len(chosen), sum(unread[draft] for draft in chosen), perf_counter() - started, step_s)
         return any(grew)
 
     def observe(self, decoding: Decoding, tokens: list[int], states: Rows | None) -> None:
@@ -131,7 +123,7 @@ class DraftModel:
             [chances[draft] for draft in ranked],
             self._answer(ranked[0]).record.hit_rate,
             drafted,
-            lambda answers: self._pass_s(answers, step_s),
+            lambda answers: self._costs.pass_s(answers, step_s),
             is_first=not self._passed,
         )
         if count:
@@ -159,7 +151,7 @@ class DraftModel:
     def _on_trial(self, reading_s: float, step_s: float) -> bool:
         """Whether to make a pass that does not seem to pay. The time for a run of them is saved up beforehand."""
         self._trial_credit_s += self._trial_share * step_s
-        pass_s = self._pass_s(1, step_s)
+        pass_s = self._costs.pass_s(1, step_s)
         if not self._trial_steps and self._trial_credit_s >= reading_s + _TRIAL_STEPS * pass_s:
             self._trial_steps = _TRIAL_STEPS
             self._trial_share = max(self._trial_share / 2, _LEAST_TRIAL_SHARE)
@@ -176,6 +168,3 @@ class DraftModel:
             return True
         draft.close()
         return False
-
-    def _pass_s(self, answers: int, step_s: float) -> float:
-        return self._passes.decode_s(answers) if self._passes.has_decoded else _FIRST_PASS_SHARE * step_s
