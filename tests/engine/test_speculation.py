@@ -73,8 +73,9 @@ def test_long_prompt_is_not_read_for_a_short_answer_and_only_its_end_for_a_long_
     with Loop(path, path) as loop:
         read = []
         loop.draft_s = lambda tokens: read.append(tokens) or 0.003 + 0.0006 * tokens
-        loop.ask("a long prompt " * 100, 8)
-        loop.finish()
+        for opening in "abc":
+            loop.ask(opening + " long prompt a" * 100, 8)
+            loop.finish()
         assert not read
 
         loop.ask("a long prompt " * 101, 40)

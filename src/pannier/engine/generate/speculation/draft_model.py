@@ -18,6 +18,7 @@ from pannier.engine.llama.draft_context import DraftContext
 
 _LONGEST_WINDOW = 1024
 _WINDOW_STEPS = 4  # the most that it reads of a text takes about as long as these many steps
+_AT_STAKE = 0.5  # of a saving that is only foreseen, since the costs behind it are hopeful
 _TRIAL_SHARE = 0.01  # of the time goes to finding out whether a model that did not pay has begun to
 _LEAST_TRIAL_SHARE = 0.001  # each trial in vain halves it
 _TRIAL_STEPS = 16
@@ -141,9 +142,9 @@ class DraftModel:
         if not self._passed:
             answer.worth_s += saved_s
             answer.forgone_s += saved_s
-        token_saves_s = saved_s / (1 + answer.record.hit_rate)
-        expected_s = max(answer.forgone_s, worth_s - answer.worth_s)
-        if reading_s > min(expected_s, decoding.request.tokens_left * token_saves_s):
+        most_s = decoding.request.tokens_left * saved_s / (1 + answer.record.hit_rate)
+        expected_s = max(answer.forgone_s, _AT_STAKE * (worth_s - answer.worth_s))
+        if reading_s > min(expected_s, _AT_STAKE * most_s):
             return False
         answer.forgone_s = 0.0
         return True
