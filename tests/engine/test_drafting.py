@@ -89,7 +89,8 @@ def test_old_timing_of_a_larger_batch_does_not_look_cheap_once_the_cache_is_deep
     for _ in range(30):
         pace.record_decode(1, 0.030, drafted=False)
 
-    assert pace.decode_s(4) / pace.decode_s(1) == pytest.approx(2.5, rel=0.05)
+    old_doubt, fresh_doubt = 0.2 * (1 / 29 + 30 / 200), 0.2 / 59  # by their readings, and the steps since the last
+    assert pace.decode_s(4) / pace.decode_s(1) == pytest.approx(2.5 * (1 - old_doubt) / (1 - fresh_doubt))
 
 
 def test_room_in_a_batch_goes_to_the_surest_guesses():
@@ -180,7 +181,7 @@ def test_one_slow_first_step_does_not_rule_a_size_out():
     for size, seconds in [(1, 0.03), (1, 0.03), (4, 0.9), (4, 0.036)]:
         pace.record_decode(size, seconds, drafted=size > 1)
 
-    assert pace.decode_s(4) <= 0.036
+    assert pace.decode_s(4) == pytest.approx(0.036 * 0.8)  # a lone reading is doubted
 
 
 def test_prompts_are_read_in_smaller_chunks_while_answers_run():
