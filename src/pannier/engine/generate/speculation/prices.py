@@ -47,13 +47,15 @@ class Prices:
         A step's first pass is for all or none: an answer that is left out only waits, and then ends in a thin batch.
         """
         size, rate = self.answers + drafted, self.tokens_per_s
-        most = min(len(chances), self.most_tokens - size)
-        best, margin_s = (0, 0.0), _BATCH_MARGIN * self.step_s(size) if is_first and self.answers > 1 else 0.0
+        if (most := min(len(chances), self.most_tokens - size)) <= 0:
+            return 0, 0.0
+        best, present_s = (0, 0.0), self.step_s(size)
+        margin_s = _BATCH_MARGIN * present_s if is_first and self.answers > 1 else 0.0
         for count in [most] if is_first else [most >> halvings for halvings in range(most.bit_length())]:
             for depth in _DEPTHS:
-                if count > 0 and size + depth * count <= self.most_tokens:
+                if size + depth * count <= self.most_tokens:
                     gain = sum(chances[:count]) * sum(hit_rate**later for later in range(depth))
-                    cost_s = depth * pass_s(count) + self.step_s(size + depth * count) - self.step_s(size) + margin_s
+                    cost_s = depth * pass_s(count) + self.step_s(size + depth * count) - present_s + margin_s
                     if gain / rate - cost_s > best[1] and gain > _LEAST_GAIN * (self.answers - drafted):
                         best = count, gain / rate - cost_s
         return best
